@@ -1,0 +1,51 @@
+import os, warnings
+
+os.environ.setdefault('MPLBACKEND', 'Agg')
+if 'PYTEST_XDIST_WORKER' in os.environ: os.environ.setdefault('OMP_NUM_THREADS', '1')
+
+import matplotlib.pyplot as plt
+import pytest
+import torch
+from fastai.torch_core import defaults
+
+import fastamp.hardware
+from helpers import assert_no_leak
+
+
+@pytest.fixture(autouse=True)
+def clean_process(request, tmp_path, monkeypatch):
+    "Each test runs in a folder of its own, on the CPU unless it takes `device`, and must leave nothing switched on"
+    monkeypatch.chdir(tmp_path)
+    on_gpu = 'device' in request.fixturenames and request.getfixturevalue('device') == 'cuda'
+    monkeypatch.setattr(defaults, 'use_cuda', on_gpu)
+    yield
+    plt.close('all')
+    assert_no_leak()
+
+
+@pytest.fixture(params=['cpu', pytest.param('cuda', marks=pytest.mark.cuda)])
+def device(request):
+    if request.param == 'cuda' and not torch.cuda.is_available(): pytest.skip('no CUDA device')
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False): yield request.param
+
+
+@pytest.fixture(params=['fp16', 'bf16'])
+def mode(request): return request.param
+
+
+@pytest.fixture
+def native_cpu(monkeypatch):
+    "Pose as a CPU with 16-bit arithmetic"
+    real = dict(torch.cpu.get_capabilities())
+    monkeypatch.setattr(torch.cpu, 'get_capabilities', lambda: real | dict(amx_bf16=True, amx_fp16=True))
+    assert fastamp.hardware.kernels(torch.device('cpu'), fastamp.AMPMode.FP16) == 'native'
+
+
+@pytest.fixture
+def silent():
+    "Any warning fails the test, except those that fastai and torch give by themselves"
+    with warnings.catch_warnings():
+        warnings.filterwarnings('error', category=UserWarning)
+        warnings.filterwarnings('ignore', category=UserWarning, module='torch|fastai.(?!callback.core)')
+        warnings.filterwarnings('ignore', r'You are shadowing an attribute \((modules|generator|critic|gen_mode)\)')
+        yield
