@@ -1,0 +1,109 @@
+"Step time and memory of fastamp beside its peers, on whatever device there is. The method is in nbs/guide/benchmarks.qmd."
+import argparse, gc, os, sys, time, warnings
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import fastai.callback.fp16 as theirs
+import torch
+from fastai.torch_core import default_device
+from sides import Bare, Fastai, Lightning
+from workloads import workloads
+
+from fastamp.hardware import describe
+from fastamp.memory import peak_bytes, saved_bytes
+from fastamp.table import Table
+
+BASE, FAST, TUNED_LOOP = 'fastai fp32', 'fastamp to_fast', 'bare loop, tuned'
+
+
+def main_sides(device, budget):
+    def fastai(prepare): return partial(Fastai, prepare=prepare)
+    sides = {BASE: fastai(lambda o: o), 'fastai bf16': fastai(lambda o: o.add_cb(theirs.MixedPrecision('bf16'))),
+             'fastai fp16': fastai(lambda o: o.add_cb(theirs.MixedPrecision('fp16'))),
+             'fastamp bf16': fastai(lambda o: o.to_bf16()), 'fastamp fp16': fastai(lambda o: o.to_fp16()),
+             FAST: fastai(lambda o: o.to_fast(budget=budget, verbose=False)), 'Lightning bf16-mixed': Lightning, 'bare loop, fp32': Bare}
+    return sides | ({TUNED_LOOP: partial(Bare, tuned=True)} if device.type == 'cuda' else {})
+
+
+def candidates(x):
+    "The uncompiled set-ups that `to_fast` chooses from, to be timed again"
+    return {(mode, last): partial(Fastai, prepare=lambda o, mode=mode, last=last: o.to_fast(mode, last, False, x.is_cuda))
+            for mode in ('fp32', 'bf16', 'fp16') for last in (False, True)[:1 + (x.ndim == 4)]}
+
+
+def ratio(times, a, b): return median(x/y for x, y in zip(times[a], times[b]))
+
+
+def check_seconds(side):
+    "What the first-batch check adds to a fit"
+    def fit_time(check):
+        if check: side.learn.amp_state['checks'].clear()
+        start = time.perf_counter()
+        side.steps(1)
+        return time.perf_counter() - start
+    return median(fit_time(True) - fit_time(False) for _ in range(3))
+
+
+def measure(make_model, x, args):
+    "Each side's step time in every round, its memory, and some facts about fastamp's"
+    sides, times, counts = {}, {}, {}
+    for name, make in (main_sides(x.device, args.budget) | candidates(x)).items():
+        if name == 'Lightning bf16-mixed' and args.no_lightning: continue
+        torch.manual_seed(0)
+        sides[name], times[name] = make(make_model(), x), []
+        warm = sides[name].steps(3)[-1]
+        counts[name] = max(2, min(300, round(args.seconds/warm)))
+    for i in range(args.rounds):
+        for name in list(sides)[::-1 if i % 2 else 1]:
+            if i >= 3 and times[name][0] > 5*times[BASE][0]: continue  # Three rounds settle a side that is this slow.
+            times[name].append(median(sides[name].steps(counts[name] + 2)[1:]))
+    memory = {name: (None if side.compiled else saved_bytes(side.model, partial(side.steps, 1)), side.held_bytes() + peak_bytes(x.device, partial(side.steps, 1)))
+              for name, side in sides.items() if isinstance(name, str)}
+    fast = sides[FAST].learn
+    report = fast.amp_report()
+    return dict(times=times, memory=memory, chosen=', '.join([report.amp_mode, report.layout] + ['compiled']*bool(fast.tuned.compile)),
+                over_best=max(ratio(times, FAST, name) for name in sides if not isinstance(name, str)),
+                check=max(check_seconds(sides[name])/median(times[name]) for name in ('fastamp bf16', 'fastamp fp16')))
+
+
+def tables(results, device):
+    loads, names = list(results), list(next(iter(results.values()))['memory'])
+    def row(label, values, digits=2): return [label, *(f'{v:.{digits}f}' for v in values), f'{geometric_mean(values):.{digits}f}']
+    def over(a, b): return [ratio(r['times'], a, b) for r in results.values()]
+    def megabytes(name, i): return ['' if (n := r['memory'][name][i]) is None else f'{n/2**20:.1f}' for r in results.values()]
+    speed = [[f'{BASE} (ms)', *(f"{median(r['times'][BASE])*1e3:.3g}" for r in results.values()), ''], *(row(n, over(n, BASE)) for n in names[1:])]
+    more = [['to_fast chose', *(r['chosen'] for r in results.values()), ''], row('to_fast over its best candidate', [r['over_best'] for r in results.values()])]
+    if device.type == 'cuda':
+        pairs = ('fastamp bf16', 'fastai bf16'), ('fastamp fp16', 'fastai fp16'), (FAST, 'fastai bf16'), (FAST, TUNED_LOOP)
+        more += [row(f'{a} over {b}', over(a, b)) for a, b in pairs]
+    more.append(['first-batch check, in steps', *(f"{r['check']:.1f}" for r in results.values()), ''])
+    return [Table(f"Step time over {BASE}", ['', *loads, 'geometric mean'], speed), Table('The search and the check', ['', *loads, 'geometric mean'], more),
+            *(Table(title, ['', *loads], [[n, *megabytes(n, i)] for n in names]) for i, title in enumerate(['Saved activations (MiB)', 'Peak memory (MiB)']))]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('--rounds', type=int, default=11, help='turns for each side')
+    parser.add_argument('--seconds', type=float, default=.5, help='of steps in each turn')
+    parser.add_argument('--budget', type=float, default=60, help="for to_fast's search")
+    parser.add_argument('--only', nargs='+', metavar='WORKLOAD')
+    parser.add_argument('--no-lightning', action='store_true', help='it takes minutes on a CPU without 16-bit arithmetic')
+    parser.add_argument('--out', type=Path, help='also write the tables to this Markdown file')
+    args, device, results = parser.parse_args(), default_device(), {}
+    warnings.simplefilter('ignore')
+    loads = workloads(device)
+    if unknown := set(args.only or ()) - set(loads): parser.error(f"no workload {', '.join(unknown)}; there are {', '.join(loads)}")
+    versions = ', '.join(f'{p} {version(p)}' for p in ('torch', 'fastai', 'lightning'))
+    header = f'{describe(device)} {os.cpu_count()} CPU cores. Python {sys.version.split()[0]}, {versions}. {args.rounds} rounds.'
+    print(header)
+    for name in args.only or loads:
+        print(f'Timing {name}', flush=True)
+        results[name] = measure(loads[name][0], loads[name][1].to(device), args)
+        gc.collect(); torch.compiler.reset()
+        if args.out: args.out.write_text('\n'.join([header + '\n', *(t.to_markdown() for t in tables(results, device))]))
+    for table in tables(results, device): print(f'\n{table!r}')
+
+
+if __name__ == '__main__': main()

@@ -1,0 +1,89 @@
+"The things compared. Each trains its own copy of a model with AdamW, on the same batches, and is timed by its data loader."
+import logging, time
+
+import lightning
+import torch
+import torch.nn.functional as F
+from fastai.basics import DataLoaders, Learner, noop
+from fastai.callback.all import ProgressCallback
+
+from fastamp.hardware import synchronize
+from fastamp.nested import floats
+
+logging.getLogger('lightning.pytorch').setLevel(logging.ERROR)
+LR, EPOCH = 1e-4, 1000
+
+
+class Loader:
+    "Hands out `n` batches, and notes the time between them: one whole step, with all of its loop"
+    def __init__(self, x):
+        # Fresh labels each time, so that no side's loss falls to where gradients vanish.
+        self.x, self.labels, self.n, self.seconds = x, torch.randint(10, (EPOCH + 1, len(x)), device=x.device), EPOCH, []
+        self.served = 0
+    def __len__(self): return self.n
+    def __iter__(self):
+        self.seconds, last = [], None
+        for _ in range(self.n):
+            synchronize(self.x.device)
+            now = time.perf_counter()
+            if last: self.seconds.append(now - last)
+            last, self.served = now, self.served + 1
+            yield self.x, self.labels[self.served % len(self.labels)]
+
+
+class Side:
+    compiled = False
+    def __init__(self, model, x): self.model, self.loader = model.to(x.device), Loader(x)
+
+    def steps(self, n):
+        "Train for `n` steps. Returns the times of all but the last."
+        self.loader.n = n
+        self.fit()
+        return self.loader.seconds
+
+    def held_bytes(self):
+        params = list(self.model.parameters())
+        tensors = floats([params, [p.grad for p in params], list(self.model.buffers()), self.opt.state_dict()])
+        return sum(t.nbytes for t in tensors if t.device == self.loader.x.device)
+
+
+class Fastai(Side):
+    def __init__(self, model, x, prepare):
+        super().__init__(model, x)
+        dls = DataLoaders(self.loader, [])
+        dls._device = x.device
+        self.learn = Learner(dls, self.model, F.cross_entropy, lr=LR, wd=.01).remove_cb(ProgressCallback)
+        self.learn.logger = noop
+        prepare(self.learn)
+        self.compiled = hasattr(self.learn, 'tuned') and self.learn.tuned.compile
+    @property
+    def opt(self): return self.learn.opt
+    def fit(self): self.learn.fit(1)
+
+
+class Bare(Side):
+    "A plain loop with fused AdamW. If `tuned`, it is also bf16, channels-last and compiled."
+    def __init__(self, model, x, tuned=False):
+        if tuned: model = model.to(memory_format=torch.channels_last)
+        super().__init__(model, x.contiguous(memory_format=torch.channels_last) if tuned and x.ndim == 4 else x)
+        self.opt, self.compiled = torch.optim.AdamW(self.model.parameters(), LR, fused=True), tuned
+        self.forward = torch.compile(self.model) if tuned else self.model
+    def fit(self):
+        with torch.backends.cudnn.flags(enabled=True, benchmark=self.compiled):
+            for x, y in self.loader:
+                with torch.autocast(x.device.type, torch.bfloat16, enabled=self.compiled): loss = F.cross_entropy(self.forward(x), y)
+                loss.backward()
+                self.opt.step(); self.opt.zero_grad()
+
+
+class Lightning(Side):
+    def __init__(self, model, x):
+        super().__init__(model, x)
+        opt = self.opt = torch.optim.AdamW(self.model.parameters(), LR)
+        class Module(lightning.LightningModule):
+            def __init__(self): super().__init__(); self.net = model
+            def training_step(self, batch): return F.cross_entropy(self.net(batch[0]), batch[1])
+            def configure_optimizers(self): return opt
+        self.module = Module()
+    def fit(self):
+        lightning.Trainer(accelerator=self.loader.x.device.type, devices=1, precision='bf16-mixed', max_epochs=1, barebones=True).fit(self.module, self.loader)

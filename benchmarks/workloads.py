@@ -1,0 +1,30 @@
+"The models and batches of the benchmark. A GPU gets larger ones."
+import torch
+from torch import nn
+from torchvision.models import mobilenet_v2, resnet18, resnet50
+
+
+class Encoder(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(1000, width), nn.Linear(width, 10)
+        self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, heads, 4*width, batch_first=True), 4, enable_nested_tensor=False)
+    def forward(self, tokens): return self.head(self.layers(self.embed(tokens)).mean(1))
+
+
+def mlp(a, b): return nn.Sequential(nn.Linear(784, a), nn.ReLU(), nn.Linear(a, b), nn.ReLU(), nn.Linear(b, 10))
+
+
+def workloads(device):
+    "For each name, a function that makes the model, and its input"
+    torch.manual_seed(0)
+    if device.type == 'cpu': return {
+        'ResNet-18': (lambda: resnet18(num_classes=10), torch.randn(32, 3, 32, 32)),
+        'MobileNetV2': (lambda: mobilenet_v2(num_classes=10), torch.randn(16, 3, 64, 64)),
+        'Transformer': (lambda: Encoder(256, 4), torch.randint(1000, (16, 64))),
+        'MLP': (lambda: mlp(200, 100), torch.randn(64, 784))}
+    return {
+        'ResNet-50': (lambda: resnet50(num_classes=10), torch.randn(64, 3, 224, 224)),
+        'MobileNetV2': (lambda: mobilenet_v2(num_classes=10), torch.randn(64, 3, 224, 224)),
+        'Transformer': (lambda: Encoder(768, 12), torch.randint(1000, (32, 256))),
+        'MLP': (lambda: mlp(4096, 2048), torch.randn(1024, 784))}
