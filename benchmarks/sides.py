@@ -1,5 +1,5 @@
 "The things compared. Each trains its own copy of a model with AdamW, on the same batches, and is timed by its data loader."
-import logging, time
+import logging, os, time
 
 import lightning
 import torch
@@ -11,6 +11,8 @@ from fastamp.hardware import synchronize
 from fastamp.nested import floats
 
 logging.getLogger('lightning.pytorch').setLevel(logging.ERROR)
+# Importing Lightning sets this. It would slow a check that fastai's loop makes at every batch.
+os.environ.pop('PYTORCH_NVML_BASED_CUDA_CHECK', None)
 LR, EPOCH = 1e-4, 1000
 
 

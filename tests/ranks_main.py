@@ -1,0 +1,64 @@
+"What each of the two processes of test_distributed.py runs. It writes its results to a file."
+import os
+
+import torch.distributed as dist
+from fastai.distributed import DistributedDL
+from helpers import *
+
+RANK = int(os.environ['RANK'])
+
+
+def broadcast_on_cpu(self, values, rank):
+    dist.broadcast(t := torch.tensor(values), rank)
+    return t.tolist()
+DistributedDL._broadcast = broadcast_on_cpu  # fastai's calls `.cuda()`.
+
+
+def on_rank_1(factor, when):
+    "Multiply rank 1's inputs in the batches for which `when(cb)` holds"
+    def before_batch(cb):
+        if RANK == 1 and when(cb): cb.learn.xb = (cb.x*factor,)
+    return Callback(before_batch=before_batch)
+
+
+class Talks(nn.Module):
+    "Communicates in forward, as SyncBatchNorm does on a GPU"
+    def __init__(self): super().__init__(); self.inner = nn.Identity()
+    def forward(self, x):
+        dist.all_reduce(torch.zeros(1))
+        return self.inner(x)
+
+
+def run(mode, cbs=(), before=lambda learn: None, loss=None, **options):
+    set_seed(0)
+    items = list(zip(x := torch.randn(192, 8), x[:, :1]))
+    dls = DataLoaders.from_dsets(items, items[:32], bs=16, num_workers=0)
+    learn = quiet(Learner(dls, mlp().append(Talks()), loss or nn.MSELoss(), cbs=cbs)).to_fp16(amp_mode=mode, init_scale=256, **options)
+    with caught() as warned, learn.distrib_ctx(cpu=True, sync_bn=False):
+        extra = before(learn)
+        learn.fit(2, 1e-2)
+    report = learn.amp_report()
+    return dict(weights=[p.detach() for p in learn.model.parameters()], finite=all(t.isfinite().all() for t in learn.model.state_dict().values()),
+                mode=report.amp_mode, skipped=report.skipped, scale=report.loss_scale, kept=list(report.keep_fp32), losses=len(learn.recorder.losses),
+                warnings=[w for w in warned if 'finite' in w or 'safe' in w], extra=extra)
+
+
+def third(cb): return cb.training and cb.train_iter == 2
+
+def infinite_loss(learn):
+    def spoil_loss(learn): learn.loss = learn.loss + torch.inf
+    if RANK == 1: learn.add_cb(at('after_loss', spoil_loss, batch=2))
+
+def tune(learn):
+    learn.to_fast(budget=2, verbose=False)
+    return [type(cb).__name__ for cb in learn.cbs if 'fastamp' in type(cb).__module__], learn.bs_find(2**(20 + RANK))
+
+
+if __name__ == '__main__':
+    torch.save(dict(
+        fp16=run('fp16', on_rank_1(torch.nan, third)), bf16=run('bf16', on_rank_1(torch.nan, third)), loss=run('fp16', before=infinite_loss),
+        first=run('fp16', on_rank_1(1e5, lambda cb: cb.training), lambda learn: list(learn.check_amp(verbose=False).keep_fp32)),
+        later=run('fp16', on_rank_1(1e5, third)), valid=run('fp16', on_rank_1(1e5, lambda cb: not cb.training)),
+        named=run('bf16', keep_fp32='3'), tuned=run('fp16', before=tune)), f'rank{RANK}.pt')
+    dist.barrier()
+    dist.destroy_process_group()

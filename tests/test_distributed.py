@@ -1,0 +1,27 @@
+"Two real gloo processes on loopback, under fastai's `distrib_ctx`"
+import os, socket, subprocess, sys
+from pathlib import Path
+
+from helpers import *
+
+
+def test_ranks_agree():
+    with socket.socket() as s:
+        s.bind(('127.0.0.1', 0))
+        port = s.getsockname()[1]
+    here = Path(__file__).parent
+    env = os.environ | dict(GLOO_SOCKET_IFNAME='lo0' if sys.platform == 'darwin' else 'lo', CUDA_VISIBLE_DEVICES='', OMP_NUM_THREADS='1', WORLD_SIZE='2',
+                            LOCAL_WORLD_SIZE='2', MASTER_ADDR='127.0.0.1', MASTER_PORT=str(port), PYTHONPATH=os.pathsep.join(sys.path))
+    ranks = [subprocess.Popen([sys.executable, here/'ranks_main.py'], env=env | dict(RANK=str(r), LOCAL_RANK=str(r))) for r in range(2)]
+    try: assert [p.wait(timeout=300) for p in ranks] == [0, 0]
+    finally:
+        for p in ranks: p.kill()
+    first, second = (torch.load(f'rank{r}.pt') for r in range(2))
+    for name, result in first.items():
+        assert_same(result.pop('weights'), second[name].pop('weights'))
+        assert result == second[name] and result['finite'], name
+    def summary(name): return first[name]['skipped'], first[name]['losses'], first[name]['kept']
+    assert summary('fp16') == summary('bf16') == summary('loss') == (1, 11, []) and first['fp16']['scale'] == 256
+    assert 'in the input' in first['bf16']['warnings'][0]
+    assert summary('first') == (0, 12, ['0']) and summary('valid') == (0, 12, ['0', '3']) and first['first']['extra'] == ['0']
+    assert summary('later') == (1, 11, ['0']) and summary('named') == (0, 12, ['3']) and 'Tuned' in first['tuned']['extra'][0]

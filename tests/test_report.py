@@ -1,0 +1,77 @@
+"`amp_report`, and the columns of `log=True`"
+import json, pickle
+
+import pytest
+from fastai.callback.all import CancelValidException, CSVLogger, SaveModelCallback
+from helpers import *
+from sick import *
+
+from fastamp import *
+from fastamp.record import count_step
+
+
+def test_it_tells_what_ran_and_not_what_was_asked(mode):
+    learn = make(cnn).to_channels_last(amp_mode=mode, keep_fp32='5', init_scale=256)
+    learn.validate()
+    assert learn.amp_report().hyperparameters() == dict(steps=0, skipped_steps=0) and 'nothing has been trained' in repr(learn.amp_report())
+    learn.fit(2, cbs=SaveModelCallback())
+    report = learn.to_contiguous(to_fp32=True).amp_report()
+    assert (report.amp_mode, report.layout, report.steps, report.skipped, list(report.keep_fp32), report.check) == (mode, 'channels_last', 12, 0, ['5'], 'safe')
+    assert report.kernels in ('native', 'widened') and 'CPU' in report.device
+    flat = json.loads(json.dumps(report.hyperparameters()))
+    assert (flat['mixed_precision_training'], flat['amp_mode']) == ('Native AMP', mode) and all(isinstance(v, (str, int, float)) for v in flat.values())
+    learn.save('m')
+    assert make(cnn).load('m').amp_report().hyperparameters() == flat
+    learn.fit(1)
+    assert (learn.amp_report().amp_mode, learn.amp_report().steps) == ('fp32', 18)
+    assert not {'mixed_precision_training', 'amp_mode'} & set(learn.amp_report().hyperparameters())
+
+
+def test_a_callback_given_to_one_fit():
+    learn = make()
+    learn.fit(1, cbs=MixedPrecision('bf16'))
+    assert learn.amp_report().amp_mode == 'bf16'
+
+
+def test_a_learner_that_never_used_fastamp():
+    learn = make()
+    learn.fit(1)
+    report = learn.amp_report()
+    assert (report.amp_mode, report.steps, report.check) == ('fp32', 6, None) and 'amp_state' not in vars(learn)
+    assert report.plot().texts[0].get_text() == 'no mixed precision steps yet'
+
+
+def test_names_stay_text():
+    learn = make()
+    learn.model.add_module('<b>_x_|[a](b)', nn.Identity())
+    learn.to_bf16(keep_fp32=nn.Identity).fit(1)
+    report = learn.amp_report()
+    assert r'&lt;b&gt;\_x\_\|\[a\](b)' in report.to_markdown() and '&lt;b&gt;_x_' in report._repr_html_() and '<b>_x_|[a](b)' in repr(report)
+
+
+def test_plots():
+    learn = spoil(loud().to_fp16(), 3)
+    activations, gradients = learn.check_amp(verbose=False).plot()
+    assert [t.get_text() for t in gradients.get_xticklabels()] == ['0', '1', '2', '3'] and max(max(line.get_ydata()) for line in activations.lines[:2]) > 65504
+    with caught(): learn.fit(1)
+    lines = {line.get_label(): line for line in learn.amp_report().plot().lines}
+    assert list(lines['repair or fallback'].get_xdata()) == [0, 0] and 3 in lines[f'skipped ({learn.amp_report().skipped})'].get_xdata()
+
+
+def test_the_record_stays_small():
+    learn = make().to_fp16()
+    learn.fit(1)
+    for i in range(1_000_000): count_step(learn.amp_state, 2.**(i % 7), i % 3 == 0)
+    assert len(pickle.dumps(learn.amp_state)) < 30_000
+
+
+@pytest.mark.parametrize('validate', [True, False])
+def test_log_columns(mode, validate):
+    learn = spoil(make(metrics=nn.functional.l1_loss).to_fp16(amp_mode=mode, log=True, init_scale=256), 1)
+    def before_validate(cb):
+        if not validate: raise CancelValidException
+    with caught(): learn.fit(2, cbs=[logger := CSVLogger(), Callback(before_validate=before_validate)])
+    log = learn.add_cb(logger).csv_logger.read_log()
+    assert list(log) == ['epoch', 'train_loss', 'valid_loss', 'l1_loss', 'loss_scale', 'skipped', 'time']
+    assert list(log.skipped) == [1, 1] and list(log.loss_scale) == [256 if mode == 'fp16' else 1]*2
+    assert len(learn.remove_cb(logger).validate()) == 2

@@ -1,0 +1,121 @@
+"The classes and methods, and how they get along with fastai's"
+import subprocess, sys
+
+import fastai.callback.channelslast as their_layout
+import fastai.callback.fp16 as theirs
+import pytest
+from helpers import *
+
+from fastamp import *
+
+
+def test_star_import_and_import_order():
+    script = '''
+import fastamp
+from fastai.vision.all import *
+import fastai.callback.fp16 as theirs
+assert MixedPrecision is theirs.MixedPrecision and MixedPrecision.before_fit.__module__ == 'fastai.callback.fp16'
+for name in 'to_fp16 to_bf16 to_fp32 to_channelslast to_channels_last to_contiguous'.split():
+    assert getattr(Learner, name).__module__.startswith('fastamp'), name
+names = {}
+exec('from fastamp import *', names)
+assert set(names) - {'__builtins__'} == {'AMPMode', 'MixedPrecision', 'ChannelsLast'}'''
+    subprocess.run([sys.executable, '-c', script], check=True)
+    assert Learner.to_fp16.__module__ == 'fastamp.precision'  # Here fastai came first.
+
+
+def test_dtypes(mode, device, silent):
+    seen = set()
+    learn = make(device=device, cbs=[MixedPrecision(mode), at('after_loss', lambda o: seen.add((o.pred.dtype, o.scaler.get_scale() > 1)), 20)])
+    assert dtype_in_fit(learn) == DTYPES[mode]
+    assert seen == {(torch.float32, mode == 'fp16')}
+    assert {p.dtype for p in learn.model.parameters()} == {learn.get_preds(dl=learn.dls.valid)[0].dtype} == {torch.float32}
+
+
+def test_attributes_of_fastais_class():
+    def look(learn):
+        cb = learn.mixed_precision
+        assert isinstance(learn.scaler, torch.amp.GradScaler) and cb.scales[-1] == learn.scaler.state_dict()['scale'] == 256 and not cb.skipped
+        with cb.autocast: assert torch.get_autocast_dtype('cpu') == torch.float16 and torch.is_autocast_enabled('cpu')
+    learn = make().to_fp16(init_scale=256, enabled=True)
+    learn.fit(1, cbs=at('after_step', look, 20))
+    assert learn.mixed_precision.scales == [256]*6 and learn.scaler is None and learn.mixed_precision.kwargs == dict(init_scale=256)
+    assert learn.to_fp16(amp_mode=theirs.AMPMode.BF16).mixed_precision.amp_mode == theirs.AMPMode.BF16
+
+
+def test_a_callback_may_unscale_or_set_the_scale():
+    plain, early = make().to_fp16(init_scale=64), make().to_fp16(init_scale=64)
+    plain.fit(1)
+    early.fit(1, cbs=[at('before_step', lambda o: o.scaler.unscale_(o.opt), 5), at('after_batch', lambda o: o.scaler.update(128.), batch=3)])
+    assert early.mixed_precision.scales == [64]*3 + [128]*3
+    torch.testing.assert_close(early.model[3].weight, plain.model[3].weight, atol=1e-3, rtol=0)
+
+
+def test_the_latest_call_wins():
+    learn = make()
+    for method, mode in ('to_fp16', 'fp16'), ('to_bf16', 'bf16'), ('to_bf16', 'bf16'), ('to_fp32', 'fp32'), ('to_fp32', 'fp32'), ('to_channelslast', 'fp16'):
+        assert getattr(learn, method)() is learn and dtype_in_fit(learn) == DTYPES[mode]
+        assert sum(isinstance(cb, theirs.MixedPrecision) for cb in learn.cbs) == (mode != 'fp32')
+
+
+@pytest.mark.filterwarnings('ignore:.*CUDA is not available')
+@pytest.mark.parametrize('given, mode', [
+    (lambda learn: MixedPrecision('half'), 'fp16'), (lambda learn: MixedPrecision, 'fp16'), (lambda learn: ChannelsLast('fp16'), 'fp16'),
+    (lambda learn: learn.mixed_precision, 'bf16'), (lambda learn: theirs.MixedPrecision(), 'fp32'), (lambda learn: theirs.MixedPrecision, 'fp32'),
+    (lambda learn: [theirs.MixedPrecision(), MixedPrecision()], 'fp16')])
+def test_a_callback_given_to_fit_lasts_for_that_fit(given, mode):
+    learn = make().to_bf16()
+    own, cbs = learn.mixed_precision, list(learn.cbs)
+    assert dtype_in_fit(learn, cbs=given(learn)) == DTYPES[mode]  # fastai's does nothing on the CPU.
+    assert learn.mixed_precision is own and list(learn.cbs) == cbs and dtype_in_fit(learn) == torch.bfloat16
+
+
+def test_ours_replaces_fastais():
+    learn = make(cbs=[theirs.MixedPrecision('bf16'), their_layout.ChannelsLast()]).to_channels_last()
+    assert [type(cb) for cb in learn.cbs[-2:]] == [MixedPrecision, ChannelsLast] and dtype_in_fit(learn) == torch.bfloat16
+    assert dtype_in_fit(make().to_non_native_fp16().add_cb(MixedPrecision('bf16'))) == torch.bfloat16
+
+
+def test_layout_methods():
+    learn = make(cnn).to_fp16(growth_interval=7).to_channels_last(init_scale=4)
+    assert learn.mixed_precision.kwargs == dict(growth_interval=7, init_scale=4)
+    assert learn.to_channels_last(amp_mode='bf16').to_channelslast() is learn and dtype_in_fit(learn) == torch.bfloat16
+    assert dtype_in_fit(learn.to_contiguous(to_fp32=True)) == dtype_in_fit(learn.to_channels_last(use_amp=False)) == torch.float32
+    assert dtype_in_fit(make(cnn, cbs=ChannelsLast('bf16')).to_contiguous()) == torch.bfloat16
+    learn = make(cnn, cbs=ChannelsLast('bf16')).to_fp32()
+    assert dtype_in_fit(learn) == torch.float32 and not learn.model[0].weight.is_contiguous()
+
+
+@pytest.mark.parametrize('call, error, text', [
+    (lambda o: o.to_fp16(init_scal=1), TypeError, 'init_scale'), (lambda o: o.to_bf16(fuse=False), TypeError, 'fused'),
+    (lambda o: o.to_channels_last(False, keep=1), TypeError, 'keep'), (lambda o: ChannelsLast(amp_mod='bf16'), TypeError, 'amp_mode'),
+    (lambda o: ChannelsLast(fused=False), TypeError, 'amp_mode'), (lambda o: o.to_fp16(autocast_kwargs=dict(cache=1)), TypeError, 'cache_enabled'),
+    (lambda o: o.to_channels_last(amp_mode='fp8'), ValueError, "'fp16' and 'bf16'"), (lambda o: o.to_fp16(check='warn'), ValueError, 'raise'),
+    (lambda o: o.to_fp16(growth_factor=1), ValueError, 'above 1'), (lambda o: o.to_fp16(keep_fp32='33'), ValueError, "closest names are: '3'"),
+    (lambda o: o.fit(1, cbs=[Callback(), MixedPrecision(keep_fp32='x')]), ValueError, 'closest')])
+def test_bad_input_fails_at_the_call_and_changes_nothing(call, error, text):
+    learn = make().to_bf16()
+    with no_trace(learn), pytest.raises(error, match=text): call(learn)
+
+
+def test_16_bit_weights():
+    learn = make().to_fp16()
+    learn.model.half()
+    with pytest.raises(ValueError, match=r'\.float\(\)'): learn.fit(1)
+    learn.model.float()[0].half().requires_grad_(False)
+    learn.fit(1, reset_opt=True)
+    assert learn.amp_report().steps > learn.amp_report().skipped
+
+
+def test_autocast_kwargs():
+    seen = set()
+    make().to_bf16(autocast_kwargs=dict(cache_enabled=False)).fit(1, cbs=at('after_pred', lambda o: seen.add(torch.is_autocast_cache_enabled())))
+    learn = make().to_bf16(autocast_kwargs=dict(enabled=False))
+    assert seen == {False} and dtype_in_fit(learn) == torch.float32 and learn.amp_report().amp_mode == 'fp32'
+
+
+def test_the_callback_can_sit_out_validation():
+    learn = make().to_bf16()
+    learn.mixed_precision.run_valid = False
+    with outputs_of(learn.model[0]) as seen: learn.fit(1)
+    assert seen[-3:] == [torch.bfloat16, torch.float32, torch.float32]

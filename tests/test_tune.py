@@ -1,0 +1,111 @@
+"`to_fast`. Where a test needs a winner, the losers are made to sleep."
+import re, time
+
+import pytest
+from helpers import *
+from sick import *
+
+from fastamp.tuned import Tuned
+
+
+def slow_unless(learn, fast):
+    "Make the first layer slow unless `fast(dtype, channels_last)`"
+    def hook(m, x, y):
+        if not fast(y.dtype, not m.weight.is_contiguous()): time.sleep(.02)
+    learn.model[0].register_forward_hook(hook)
+    return learn
+
+
+def set_up(learn): return str(getattr(learn, 'mixed_precision', None) and learn.mixed_precision.amp_mode or 'fp32'), hasattr(learn, 'channels_last')
+
+
+@pytest.mark.parametrize('expected', [('fp32', False), ('bf16', True), ('fp16', False)])
+def test_it_applies_the_fastest_and_prints_the_call(expected, capsys):
+    learn = slow_unless(make(cnn).to_channels_last(amp_mode='bf16', keep_fp32='5'), lambda *seen: seen == (DTYPES[expected[0]], expected[1]))
+    assert learn.to_fast(budget=20) is learn and set_up(learn) == expected
+    out = capsys.readouterr().out
+    assert len(re.findall(r'(?m)^  (fp32|bf16|fp16) ', out)) == 6 and out.count('chosen') == 1
+    assert expected[0] == 'fp32' or learn.mixed_precision.keep_fp32 == ['5']
+    other = make(cnn)
+    with outputs_of(other.model[0]) as seen: eval(re.search(r'learn\.to_fast\(.*\)', out)[0], dict(learn=other))
+    assert not seen and set_up(other) == expected and dtype_in_fit(other) == DTYPES[expected[0]]
+
+
+def test_a_tie_goes_to_the_more_precise():
+    assert set_up(slow_unless(make(), lambda *_: False).to_fast(budget=.001, verbose=False)) == ('fp32', False)
+
+
+def test_given_arguments_are_not_searched(capsys):
+    learn = make(cnn)
+    with outputs_of(learn.model[0]) as seen: learn.to_fast('bf16', budget=1, verbose=False)
+    assert set(seen) == {torch.bfloat16} and capsys.readouterr() == ('', '')
+    assert set_up(learn.to_fast(channels_last=True, budget=1, verbose=False))[1] and sum(isinstance(cb, Tuned) for cb in learn.cbs) == 1
+
+
+def test_unsafe_and_failing_candidates_are_listed(monkeypatch, capsys):
+    class Fussy(nn.Module):
+        def forward(self, x): return x.view(len(x), -1)
+    learn = make(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), Fussy(), nn.Linear(64, 1)), shape=(3, 6, 6))
+    def no_room(m, x, y):
+        if y.dtype == torch.bfloat16: raise torch.OutOfMemoryError()
+    learn.model[2].register_forward_hook(no_room)
+    conv2d = nn.functional.conv2d
+    monkeypatch.setattr(nn.functional, 'conv2d', lambda *args: y*0 if (y := conv2d(*args)).dtype == torch.float16 else y)
+    assert set_up(learn.to_fast(budget=20)) == ('fp32', False)
+    out = capsys.readouterr().out
+    assert 'out of memory' in out and 'fails the check' in out and '`.view` fails' in out
+
+
+def test_a_repairable_mode_is_timed_and_applied_with_its_repair():
+    learn = loud()
+    learn.model[3].register_forward_hook(lambda m, x, y: time.sleep(.02*(y.dtype != torch.float16)))
+    with pytest.warns(UserWarning, match='now keeps `0`'): learn.to_fast(budget=20, verbose=False)
+    assert set_up(learn) == ('fp16', False) and learn.check_amp(verbose=False)
+
+
+def test_a_slow_loader_is_named(capsys):
+    learn = shuffled()
+    learn.dls.train.before_batch = lambda b: (time.sleep(.1), b)[1]
+    learn.to_fast('fp32', budget=1)
+    assert 'data loader limits' in capsys.readouterr().out
+    make().to_fast(budget=1)
+    assert 'data loader' not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize('fitted', [False, True])
+def test_no_trace_even_when_interrupted(fitted):
+    def trained(search):
+        learn, calls = shuffled().to_fp16(), []
+        if fitted: learn.fit(1)
+        def stop(m, x, y):
+            calls.append(1)
+            if not m.weight.is_contiguous() and y.dtype == torch.bfloat16: raise KeyboardInterrupt
+        if search:
+            with no_trace(learn), learn.model[0].register_forward_hook(stop), pytest.raises(KeyboardInterrupt): learn.to_fast(verbose=False)
+            assert len(calls) > 10
+            learn.to_fast(budget=1, verbose=False).to_contiguous().to_fp16()
+        learn.fit(1)
+        return state(learn), learn.amp_report().steps
+    assert_same(trained(True), trained(False))
+
+
+def test_flags_are_set_only_while_this_learner_runs():
+    def flags(learn=None): return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.benchmark
+    learn, seen = make(cbs=Tuned(tf32=True, autotune=True)), []
+    torch.backends.cudnn.deterministic = False
+    before = flags()
+    with pytest.raises(KeyboardInterrupt): learn.fit(1, cbs=[at('after_pred', lambda o: seen.append(flags())), at('after_step', throw(KeyboardInterrupt))])
+    assert seen == [('tf32', True)] and flags() == before != seen[0]
+
+
+def test_a_real_search_trains(device, capsys):
+    learn = make(cnn, device=device).to_fast(compile=False, budget=3)
+    before = learn.validate()[0]
+    learn.fit(5)
+    assert learn.final_record[0] < before and ('TF32' in capsys.readouterr().out) == (device == 'cuda' and torch.cuda.get_device_capability() >= (8, 0))
+
+
+@pytest.mark.parametrize('bad', [dict(amp_mode='fp8'), dict(budget=0), dict(channels_last='yes'), dict(compile='fast'), dict(tf32='no')])
+def test_bad_input(bad):
+    learn = make().to_bf16()
+    with no_trace(learn), pytest.raises(ValueError, match=str(next(iter(bad.values())))): learn.to_fast(**bad)
