@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-NB ?= $(wildcard nbs/api/*.ipynb nbs/tutorials/*.ipynb)
+NB ?= $(wildcard nbs/*/*.ipynb)
 
 .PHONY: demo test bench gpu export outputs docs
 

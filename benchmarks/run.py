@@ -28,9 +28,10 @@ def main_sides(device, budget):
 
 
 def candidates(x):
-    "The uncompiled set-ups that `to_fast` chooses from, to be timed again"
-    return {(mode, last): partial(Fastai, prepare=lambda o, mode=mode, last=last: o.to_fast(mode, last, False, x.is_cuda))
-            for mode in ('fp32', 'bf16', 'fp16') for last in (False, True)[:1 + (x.ndim == 4)]}
+    "The set-ups that `to_fast` chooses from, to be timed again"
+    setups = [(mode, last, False) for mode in ('fp32', 'bf16', 'fp16') for last in (False, True)[:1 + (x.ndim == 4)]]
+    if x.is_cuda: setups += [('bf16', x.ndim == 4, how) for how in (True, 'reduce-overhead')]
+    return {setup: partial(Fastai, prepare=lambda o, setup=setup: o.to_fast(*setup, tf32=x.is_cuda)) for setup in setups}
 
 
 def ratio(times, a, b): return median(x/y for x, y in zip(times[a], times[b]))
@@ -53,12 +54,12 @@ def measure(make_model, x, args):
         if name == 'Lightning bf16-mixed' and args.no_lightning: continue
         torch.manual_seed(0)
         sides[name], times[name] = make(make_model(), x), []
-        warm = sides[name].steps(3)[-1]
-        counts[name] = max(2, min(300, round(args.seconds/warm)))
+        if x.is_cuda: sides[name].steps(5)  # Autotuning and graph capture
+        counts[name] = max(2, min(300, round(args.seconds/sides[name].step_seconds(1))))
     for i in range(args.rounds):
         for name in list(sides)[::-1 if i % 2 else 1]:
             if i >= 3 and times[name][0] > 5*times[BASE][0]: continue  # Three rounds settle a side that is this slow.
-            times[name].append(median(sides[name].steps(counts[name] + 2)[1:]))
+            times[name].append(sides[name].step_seconds(counts[name]))
     memory = {name: (None if side.compiled else saved_bytes(side.model, partial(side.steps, 1)), side.held_bytes() + peak_bytes(x.device, partial(side.steps, 1)))
               for name, side in sides.items() if isinstance(name, str)}
     fast = sides[FAST].learn
@@ -102,7 +103,8 @@ def main():
         print(f'Timing {name}', flush=True)
         results[name] = measure(loads[name][0], loads[name][1].to(device), args)
         gc.collect(); torch.compiler.reset()
-        if args.out: args.out.write_text('\n'.join([header + '\n', *(t.to_markdown() for t in tables(results, device))]))
+        part = f' **Only {len(results)} of the {len(loads)} workloads.**'*(len(results) < len(loads))
+        if args.out: args.out.write_text('\n'.join([header + part + '\n', *(t.to_markdown() for t in tables(results, device))]))
     for table in tables(results, device): print(f'\n{table!r}')
 
 

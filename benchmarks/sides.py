@@ -17,19 +17,16 @@ LR, EPOCH = 1e-4, 1000
 
 
 class Loader:
-    "Hands out `n` batches, and notes the time between them: one whole step, with all of its loop"
+    "Hands out `n` batches, and times the steps after the first, with all of their loop. The device is synchronised only at the two ends."
     def __init__(self, x):
         # Fresh labels each time, so that no side's loss falls to where gradients vanish.
-        self.x, self.labels, self.n, self.seconds = x, torch.randint(10, (EPOCH + 1, len(x)), device=x.device), EPOCH, []
-        self.served = 0
+        self.x, self.labels, self.n, self.served = x, torch.randint(10, (EPOCH + 1, len(x)), device=x.device), EPOCH, 0
     def __len__(self): return self.n
     def __iter__(self):
-        self.seconds, last = [], None
-        for _ in range(self.n):
-            synchronize(self.x.device)
-            now = time.perf_counter()
-            if last: self.seconds.append(now - last)
-            last, self.served = now, self.served + 1
+        self.stamps = []
+        for i in range(self.n):
+            if i in (1, self.n - 1): synchronize(self.x.device); self.stamps.append(time.perf_counter())
+            self.served += 1
             yield self.x, self.labels[self.served % len(self.labels)]
 
 
@@ -38,10 +35,14 @@ class Side:
     def __init__(self, model, x): self.model, self.loader = model.to(x.device), Loader(x)
 
     def steps(self, n):
-        "Train for `n` steps. Returns the times of all but the last."
         self.loader.n = n
         self.fit()
-        return self.loader.seconds
+
+    def step_seconds(self, n):
+        "The mean time of `n` steps, in the middle of a fit"
+        self.steps(n + 2)
+        start, end = self.loader.stamps
+        return (end - start)/n
 
     def held_bytes(self):
         params = list(self.model.parameters())

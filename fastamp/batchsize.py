@@ -8,18 +8,21 @@ __all__ = ['largest_fit']
 # %% ../nbs/api/44_batchsize.ipynb #14a10450
 import gc, math, warnings
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 import torch
 from torch import Tensor
 from fastai.learner import Learner
 from fastcore.basics import patch
+from .alerts import warn
 from .hardware import model_device
 from .lifecycle import PRECISIONS, active_cbs
+from .loader import survey, tensors_in
 from .memory import in_units, peak_bytes
 from .nested import floats, map_tensors
 from .precision import MixedPrecision
 from .ranks import Ranks
-from .trial import all_params, is_distributed, play_batch, rehearse, shaping_cbs, training_batches, trial
+from .trial import all_params, free_batch, is_distributed, play_batch, rehearse, shaping_cbs, trial
 from .tuned import Tuned
 
 # %% ../nbs/api/44_batchsize.ipynb #61d0bf1b
@@ -31,9 +34,7 @@ def _resized(x:Any, old:int, new:int) -> Any:
     return map_tensors(lambda t: _resized(t, old, new), x)
 
 def _items_in(batch:Any) -> int:
-    sizes = list[int]()
-    def note(t:Tensor) -> Tensor: sizes.extend(t.shape[:1]); return t
-    map_tensors(note, batch)
+    sizes = [len(t) for t in tensors_in(batch) if t.ndim]
     if not sizes: raise ValueError("`bs_find` needs a batch with tensors whose first dimension is the batch size.")
     return sizes[0]
 
@@ -58,7 +59,7 @@ def largest_fit(
         if low >= 8:
             slope = (fits[low] - fits[previous := sorted(fits)[-2]])/(low - previous)
             size = low + int((budget - fits[low])/slope) if slope > 0 else size
-        size = min(size, 64*low, int(low*(1.25*budget - fixed())/max(fits[low] - fixed(), 1)))
+        size = min(size, 64*low, int(low*math.sqrt((1.25*budget - fixed())/max(fits[low] - fixed(), 1))))
         if size >= too_big or ran_out: size = (low + int(too_big))//2
         size = max(size, low + 1)
         if (used := need(size)) <= budget: fits[size] = used
@@ -93,19 +94,19 @@ def bs_find(self:Learner,
     fraction:float=0.8 # Without `max_memory`, the share of the GPU's free memory to use
 ) -> int:
     "The largest batch size whose whole training step fits, in the learner's present precision and layout. It leaves no trace."
-    if not (max_memory is None or isinstance(max_memory, (int, float)) and 0 < max_memory < math.inf):
+    if not (max_memory is None or isinstance(max_memory, Real) and 0 < max_memory < math.inf):
         raise ValueError(f"`max_memory` must be a positive number of bytes, such as `4*2**30`, not {max_memory!r}.")
-    if not (isinstance(fraction, (int, float)) and 0 < fraction <= 1): raise ValueError(f"`fraction` must be above 0 and at most 1, not {fraction!r}.")
+    if not (isinstance(fraction, Real) and 0 < fraction <= 1): raise ValueError(f"`fraction` must be above 0 and at most 1, not {fraction!r}.")
     ranks = Ranks.world() if is_distributed(self) else Ranks()
     with trial(self, steps=True), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter('ignore')
         device, cbs = model_device(self.model), _step_cbs(self)
-        budget, batch = _budget(self, device, max_memory, fraction), next(training_batches(self, 1))
-        size = _items_in(batch)
+        budget, seen = _budget(self, device, max_memory, fraction), survey(self, seconds=5)
+        size = _items_in(seen.largest)
 
         def step(n:int) -> None:
-            try: play_batch(self, _resized(batch, size, n))
-            finally: self.xb = self.yb = self.pred = self.loss = self.loss_grad = None
+            try: play_batch(self, _resized(seen.largest, size, n))
+            finally: free_batch(self)
 
         def measure(n:int) -> float:
             # The first steps make the gradients and the optimizer's state, unless they are skipped.
@@ -123,4 +124,9 @@ def bs_find(self:Learner,
             return math.inf
 
         found = largest_fit(need, lambda: _held(self, device), budget)
-    return min(ranks.gather(found))
+    found = min(ranks.gather(found))
+    if not seen.fixed_shapes and seen.n < len(self.dls.train):
+        warn(f"The batches vary in shape, and the answer is for the largest of the first {seen.n}. Leave room if a later one may be larger.")
+    if hasattr(self.dls.train, 'dataset') and found > size*len(self.dls.train):
+        warn(f"{found} items fit, which is more than an epoch has. Use at most {size*len(self.dls.train)}, or a loader that drops its last batch yields none.")
+    return found

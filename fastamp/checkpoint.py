@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any
+from weakref import WeakKeyDictionary
 from fastai.learner import Learner
 from fastai.text.learner import TextLearner
 from fastai.torch_core import get_model
@@ -19,30 +20,34 @@ from .ledger import readable, record_of
 from .lifecycle import Plugin, relink, wraps_method
 from .scope import shadowed
 
-# %% ../nbs/api/24_checkpoint.ipynb #438062e4
+# %% ../nbs/api/24_checkpoint.ipynb #7686592e
+_written: WeakKeyDictionary = WeakKeyDictionary()  # The files that each learner has saved, as `SaveModelCallback` does before it loads one
+
 @wraps_method('save')
-def _save(original:Callable, learn:Learner, *args:Any, **kwargs:Any) -> Any:
-    if 'amp_state' not in vars(learn): return original(learn, *args, **kwargs)
+def _save(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -> Any:
+    _written.setdefault(learn, set()).add(str(file))
+    if 'amp_state' not in vars(learn): return original(learn, file, *args, **kwargs)
     with ExitStack() as stack:
         weights = (model := get_model(learn.model)).state_dict
         stack.enter_context(shadowed(vars(model), state_dict=lambda: contiguous(weights())))
         if learn.opt is not None:
             state = learn.opt.state_dict
             stack.enter_context(shadowed(vars(learn.opt), state_dict=lambda: {**state(), 'fastamp': deepcopy(record_of(learn))}))
-        return original(learn, *args, **kwargs)
+        return original(learn, file, *args, **kwargs)
 
 @wraps_method('load')
 @wraps_method('load', TextLearner)  # It does not call `Learner.load`.
-def _load(original:Callable, learn:Learner, *args:Any, **kwargs:Any) -> Any:
+def _load(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -> Any:
     if learn.opt is None: learn.create_opt()
     load_state, found = learn.opt.load_state_dict, []
     def load_state_dict(state:dict) -> Any:
         if 'fastamp' in state: found.append(state.pop('fastamp'))
         return load_state(state)
-    with shadowed(vars(learn.opt), load_state_dict=load_state_dict): result = original(learn, *args, **kwargs)
+    with shadowed(vars(learn.opt), load_state_dict=load_state_dict): result = original(learn, file, *args, **kwargs)
     if found: learn.amp_state = readable(found[0])
-    elif 'amp_state' in vars(learn):
-        for entry in record_of(learn)['checks'].values(): entry['checked'] = None  # These weights have not been checked.
+    elif str(file) not in _written.get(learn, ()): record_of(learn).update(checks={}, ran={})  # Nothing is known of these weights.
+    else:
+        for entry in record_of(learn)['checks'].values(): entry['checked'] = None
     if 'amp_state' in vars(learn): match_state(learn.opt)
     return result
 

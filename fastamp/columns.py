@@ -7,6 +7,7 @@ __all__ = ['log_columns']
 
 # %% ../nbs/api/28_columns.ipynb #775985be
 from collections.abc import Callable
+import numpy as np
 from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
@@ -29,7 +30,8 @@ class _Values(Callback):
         guard, recorder = self._guard(), self.recorder
         # A cancelled validation leaves the row short.
         gap = [None]*(recorder.metric_names.index(_NAMES[0]) - len(recorder.log))
-        recorder.log += [*gap, guard.scaler.get_scale(), guard.skips - self._before]
+        scale = guard.scaler.get_scale()  # fastai would print a Python float with six decimals.
+        recorder.log += [*gap, int(scale) if scale.is_integer() else np.float32(f'{scale:.3g}'), guard.skips - self._before]
         self._before = guard.skips
 
 def log_columns(learn:Learner, guard:Callable[[], Guard]) -> tuple[Callback, ...]:

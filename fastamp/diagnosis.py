@@ -58,12 +58,14 @@ def _broken(t:Trace) -> bool:
     if t.error or t.loss is not None: return bool(t.error) or not math.isfinite(t.loss or 0.)
     return not all(Span.of(p).high < math.inf for p in floats(t.pred, objects=True))  # -inf is a fair log-probability.
 
+def _number(x:float) -> str: return f'{x:,.0f}' if x < 1e9 else f'{x:.3g}'
+
 def _explain(m:Mismatch, mode:AMPMode) -> Finding:
     "Why a layer differs from itself in fp32"
     limit, who = torch.finfo(mode.dtype).max, label(m.name)
-    if m.exact > limit: return Finding('overflow', m.name, f"the output of {who} reaches {m.exact:,.0f}, past {mode}'s limit of {limit:,.0f}")
-    if m.error < FAR_OFF: return Finding('overflow', m.name, f"the output of {who} reaches {m.exact:,.0f}, close to {mode}'s limit of {limit:,.0f}")
-    if m.largest > limit: return Finding('overflow', m.name, f"{who} takes in or computes values up to {m.largest:,.0f}, past {mode}'s limit of {limit:,.0f}")
+    if m.exact > limit: return Finding('overflow', m.name, f"the output of {who} reaches {_number(m.exact)}, past {mode}'s limit of {_number(limit)}")
+    if m.error < FAR_OFF: return Finding('overflow', m.name, f"the output of {who} reaches {_number(m.exact)}, close to {mode}'s limit of {_number(limit)}")
+    if m.largest > limit: return Finding('overflow', m.name, f"{who} takes in or computes values up to {_number(m.largest)}, past {mode}'s limit of {_number(limit)}")
     if m.ideal_error > FAR_OFF/4: return Finding('coarse', m.name, f"{who} loses its result (values up to {m.exact:.3g}) to {mode}'s rounding")
     what = 'NaN or inf' if m.got == math.inf else 'zeros' if m.got == 0 else f'a result {m.error:.0%} off'
     return Finding('kernel', m.name, f"{who} gives {what} in {mode} although its values are in range (up to {m.exact:.3g}), so its {mode} kernel is wrong")
@@ -71,17 +73,19 @@ def _explain(m:Mismatch, mode:AMPMode) -> Finding:
 def _source(case:Case, exact:Trace) -> Finding:
     "Where the first non-finite value of an fp32 pass came from"
     def found(module:str|None, where:str) -> Finding: return Finding('fp32', module, f"the first non-finite value {where}, and fp32 has it too")
-    def bad(spans:Iterable[Span]) -> bool: return not all(s.high < math.inf for s in spans)
-    for name, m in named_modules(case.model).items():
-        for k, t in (*m.named_parameters(recurse=False), *m.named_buffers(recurse=False)):
-            if t.is_floating_point() and (not all_finite(t) if isinstance(t, nn.Parameter) else t.isnan().any()):
+    events, bad_input, bad_target = exact.events[1:], not all_finite(case.inputs), not all_finite(case.targets)
+    end = next((i for i, e in enumerate(events) if e.key[:2] == ('', 'out')), 0)
+    if all_finite(exact.pred): events = events[end + 1:]  # Whatever the model met, it has dealt with. The loss may run parts of it again.
+    def first(bad:Callable[[Span], bool]) -> Event|None: return next((e for e in events if any(map(bad, e.spans))), None)
+    e = first(lambda s: not s.high < math.inf) or first(lambda s: s.low == -math.inf)
+    if e is None or e.owner is None and bad_target: return found(None, 'is in the target' if bad_target else 'comes from the loss')
+    for name, m in named_modules(case.model).items() if e.owner is not None else ():
+        for k, t in (*m.named_parameters(recurse=False), *m.named_buffers(recurse=False)) if is_inside(name, e.owner or '') else ():
+            if not all_finite(t) and (isinstance(t, nn.Parameter) or name == e.owner != '' and t.isnan().any()):
                 return found(name, f"is in the weight `{f'{name}.{k}'.lstrip('.')}`")
-    if not all_finite(case.inputs): return found(None, 'is in the input')
-    for e in exact.events:
-        if bad(e.spans): return found(e.owner, f'comes from {label(e.owner)}')
-    if not all_finite(case.targets): return found(None, 'is in the target')
-    if last := next((e for e in exact.events if any(s.low == -math.inf for s in e.spans)), None): return found(last.owner, f'comes from {label(last.owner)}')
-    return found(None, 'comes from the loss')
+    entering = first(lambda s: s.peak == math.inf) or e
+    if bad_input and (entering.key[1] == 'in' or not entering.owner): return found(None, 'is in the input')
+    return found(e.owner, f'comes from {label(e.owner)}')
 
 def _first_break(low:Trace, exact:Trace) -> Event|None:
     "The first tensor that is finite in fp32 and not in 16 bits. A mask's huge negative value may turn into -inf."
@@ -101,6 +105,7 @@ def _too_coarse(pred:Any, targets:Any, mode:AMPMode) -> str|None:
     for p, y in zip(floats(pred, objects=True), floats(targets)):
         if p.numel() != y.numel() or y.numel() < 4 or not (is_16bit(p) or p.any() and torch.equal(p, p.to(mode.dtype).to(p.dtype))): continue
         y = y.detach().as_subclass(Tensor).float()
+        if 0 <= y.min() and y.max() <= 1 and y.median() == 1: continue  # Labels, not values
         columns = [c for c in y.T if c.abs().median() > 16] if y.ndim == 2 and len(y) >= 8 and y.shape[1] <= 64 else []
         for values in (y, *columns):
             size, spread = float(values.abs().median()), float(values.std())
@@ -123,9 +128,16 @@ class _Exam:
         with self.case.fresh(), torch.set_grad_enabled(self.gradients), Probe(self.case.model, mode, keep, compare) as probe:
             if reroll: torch.rand(64, device=probe.scope.device)
             probe.forward(self.case.run)
-            if isinstance(probe.trace.error, torch.OutOfMemoryError): raise probe.trace.error
-            if self.gradients and not self.any(_broken(probe.trace) or probe.trace.mismatches): probe.backward(scale)
-        return probe.trace
+            t = probe.trace
+            self.raise_together(t.error if mode is None or isinstance(t.error, torch.OutOfMemoryError) else None)
+            if self.gradients and not self.any(_broken(t) or t.mismatches or t.slips):
+                try: probe.backward(scale)
+                except Exception as e: self.raise_together(e)
+                else: self.raise_together(None)
+        return t
+
+    def raise_together(self, error:Exception|None) -> None:
+        if self.any(error is not None): raise error or RuntimeError('The check failed on another rank.')
 
     @property
     def exact(self) -> Trace:
@@ -143,9 +155,12 @@ class _Exam:
     def forward_findings(self, t:Trace) -> Iterator[Finding]:
         mode, limit = self.mode, torch.finfo(self.mode.dtype).max
         exact = self.exact if self.any(_broken(t)) else None
-        if exact and exact.error: raise exact.error
         if exact and _broken(exact): yield _source(self.case, exact)
-        elif t.mismatches: yield from (_explain(m, mode) for m in t.mismatches)
+        elif t.mismatches or t.slips:
+            yield from (_explain(m, mode) for m in t.mismatches)
+            for s in t.slips:
+                what = f"fails in {mode}: {s.error.partition(chr(10))[0]}" if s.error else f"is finite in fp32 and not in {mode}"
+                yield Finding('unsupported' if s.error else 'overflow', self.culprit(s.owner, s.producer), f"`{s.op}` in {label(s.owner)} {what}")
         elif t.error:
             yield Finding('unsupported', self.culprit(t.raised_in, t.events[-1].producer if t.events else None),
                           f"{label(t.raised_in)} fails in {mode}: {str(t.error).partition(chr(10))[0]}")
@@ -155,7 +170,7 @@ class _Exam:
                           f"{label(e.owner)} computes a value that is finite in fp32 and not in {mode}")
         elif near := _first_near_limit(t, limit):
             yield Finding('overflow', self.culprit(near[0].owner, near[0].producer),
-                          f"{label(near[0].owner)} computes values up to {near[1]:,.0f}, close to {mode}'s limit of {limit:,.0f}")
+                          f"{label(near[0].owner)} computes values up to {_number(near[1])}, close to {mode}'s limit of {_number(limit)}")
         elif coarse := _too_coarse(t.pred, self.case.targets, mode): yield Finding('coarse', self.culprit(t.head or '', t.head), coarse)
 
     def gradient_findings(self, t:Trace) -> Iterator[Finding]:
@@ -167,7 +182,9 @@ class _Exam:
         if self.any(not t.finite_grads):
             if not self.exact.finite_grads:
                 name = _last_finite(self.exact)
-                yield Finding('fp32', name, f"the first non-finite value is a gradient, at {label(name)}, and fp32 has it too")
+                peak = max(self.exact.weight_grads.values(), default=math.inf)
+                yield Finding('fp32', name, f"the gradients reach {peak:.3g}, in fp32 too, so the model has diverged" if peak < math.inf else
+                              f"the first non-finite value is a gradient, at {label(name)}, and fp32 has it too")
             elif not t.finite_grads:
                 name = _last_finite(t)
                 yield Finding('gradient', self.culprit(name, None), f"the gradient at {label(name)} is finite in fp32, and at no loss scale in {mode}")
@@ -182,11 +199,14 @@ class _Exam:
             best = max(scale, min(2.**math.floor(math.log2(2**15/min(peak, 1e38))), MAX_SCALE)) if mode is AMPMode.FP16 else scale
             again = self.run(mode, best, reroll=True)  # With other random numbers, in case dropout silenced them.
             if not self.any(not again.finite_grads): t, scale = again, best
-            for name in reversed([n for n in lost if t.weight_grads.get(n) == 0]): yield self.explain_lost(name, t, scale)
+            found = [self.explain_lost(n, t, scale) for n in reversed(lost) if t.weight_grads.get(n) == 0]
+            yield from (f for f in found if f.kind == 'kernel' or not _has_closed_gates(self.case.model))
         self.verdict.scale, self.verdict.layers = scale, t.layers
 
     def explain_lost(self, name:str, t:Trace, scale:float) -> Finding:
         size, tiny = self.exact.weight_grads[name], torch.finfo(self.mode.dtype).tiny
+        if e := next((e for e in t.events if e.key[:2] == (name, 'in') and e.spans and not any(s.peak for s in e.spans)), None):
+            return Finding('coarse', self.culprit(e.owner, e.producer), f"the input of {label(name)} underflows to zero in {self.mode}")
         if min(size, dict(t.flow).get(name, 0))*scale > 16*tiny:
             return Finding('kernel', name, f"{label(name)} gets a zero gradient in {self.mode} although it is in range ({size:.3g}), so a kernel is wrong")
         return Finding('gradient', name, f"the gradient of {label(name)} (up to {size:.3g}) underflows to zero in {self.mode}, even at the best loss scale")
@@ -214,6 +234,10 @@ class _Exam:
                 assert f.module
                 v.keep_fp32 = {n: why for n, why in v.keep_fp32.items() if not is_inside(n, f.module)} | {f.module: f.reason}
         return v
+
+def _has_closed_gates(model:nn.Module) -> bool:
+    "Does it have learnt scales that start near zero, like LayerScale? What lies behind them gets next to no gradient until they open."
+    return any(p.requires_grad and p.squeeze().ndim <= 1 and 'bias' not in k and 0 < Span.of(p).peak < 2e-4 for k, p in model.named_parameters() if floats(p))
 
 def _last_finite(t:Trace) -> str:
     "Going backward, the layer at which gradients stop being finite"

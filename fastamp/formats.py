@@ -43,7 +43,9 @@ def match_state(opt:Any) -> None:
                 state.update({k: like(t, p) for k, t in state.items() if isinstance(t, Tensor) and t.shape == p.shape and not t.is_sparse})
         opt = vars(opt).get('opt')
 
-def _contiguous_input(module:nn.Module, args:tuple) -> tuple: return tuple(x.contiguous() if isinstance(x, Tensor) else x for x in args)
+def _contiguous_input(self, args:tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no-untyped-def]
+    "A hook, with the signature that TorchScript demands"
+    return (args[0].contiguous(),) if len(args) else args
 
 def set_layout(model:nn.Module, channels_last:bool, opt:Any=None) -> None:
     "Switch `model` and `opt` to a layout. fastai's layers that call `.view` get contiguous input while it is channels-last."

@@ -7,7 +7,9 @@ __all__ = ['ChannelsLast', 'set_layout_cb']
 
 # %% ../nbs/api/41_layout.ipynb #961d6a02
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
+import torch
 import fastai.callback.channelslast as fastai_layout
 from fastai.callback.core import Callback
 from fastai.learner import Learner
@@ -22,10 +24,12 @@ from .precision import MixedPrecision, present_options, set_precision
 from .scope import shadowed
 from .snapshot import Rollback
 
-# %% ../nbs/api/41_layout.ipynb #c08ca8f7
+# %% ../nbs/api/41_layout.ipynb #dfe84306
+_VIEW_ERRORS = 'view size is not compatible', 'Cannot view a tensor'  # Eager, and compiled
+
 class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
     "Put the model in the channels-last layout, where it stays until `to_contiguous`"
-    _gave_up = False
+    _gave_up = _stepped = False
     def __init__(self,
         amp_mode:Any=None, # With a mode, bring mixed precision along
         **kwargs:Any # Options of `MixedPrecision`
@@ -48,18 +52,20 @@ class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
     def _removed(self, learn:Learner) -> None:
         if self._precision in learn.cbs: learn.remove_cb(self._precision)
 
+    def _inside_step(self, run:Callable) -> None: run(); self.__dict__['_stepped'] = True
+
     def _inside_batch(self, run:Callable) -> None:
-        learn = self.learn
-        undo = Rollback(learn.model).take() if learn.iter == 0 else noop  # A `.view` nearly always fails at once.
+        learn, self.__dict__['_stepped'] = self.learn, False
+        undo = Rollback(learn.model.modules()).take() if learn.iter == 0 else noop  # A `.view` nearly always fails at once.
         try: return run()
         except RuntimeError as e:
-            if 'view size is not compatible' not in str(e) or not is_channels_last(learn.model): raise
-        undo()
+            if not any(text in str(e) for text in _VIEW_ERRORS) or not is_channels_last(learn.model): raise
+        if not self._stepped: undo()
         if learn.training: zero_grads(learn.model.parameters())
         set_layout(learn.model, False, learn.opt)
-        run()  # If this fails too, the layout was not the cause.
+        if not self._stepped: run()  # If this fails too, the layout was not the cause.
         self._gave_up = True
-        warn("This model calls `.view` on a tensor that channels-last reorders, so it is back in the contiguous layout. "
+        warn("The model or a callback calls `.view` on a tensor that channels-last reorders, so the model is back in the contiguous layout. "
              "To use channels-last, replace that `.view` with `.reshape`.")
 
 # %% ../nbs/api/41_layout.ipynb #01f19333
@@ -79,6 +85,7 @@ def to_channels_last(self:Learner,
     **kwargs:Any # Options of `MixedPrecision`
 ) -> Learner:
     "Use the channels-last layout from now on"
+    if amp_mode is None and isinstance(use_amp, (str, Enum, torch.dtype)): use_amp, amp_mode = True, use_amp  # As in `to_channels_last('bf16')`
     present = present_options(self) if amp_mode is None else dict(amp_mode=amp_mode)
     cb = MixedPrecision(**present | kwargs)
     if use_amp and (kwargs or amp_mode is not None or not isinstance(precision_of(self), MixedPrecision)): set_precision(self, cb)

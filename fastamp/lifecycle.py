@@ -102,7 +102,9 @@ def _call_one(original:Callable, learn:Learner, name:str) -> None:
     if (cbs := active_cbs(learn)) is None or not hasattr(event, name): return original(learn, name)
     # Every callback switches itself back on after a fit, and inherits events that the learner or the model has.
     everyone = name == 'after_fit' or any(name in vars(o) or hasattr(type(o), name) for o in (learn, learn.model))
+    roster = list(learn.cbs.items)
     for cb in cbs:
+        if learn.cbs.items != roster and isinstance(cb, (Plugin, *PRECISIONS)) and cb not in (active_cbs(learn) or ()): continue  # Just replaced
         if everyone or _may_answer(cb, name): cb(name)
 
 # %% ../nbs/api/20_lifecycle.ipynb #3ca1db85

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['saved_bytes', 'peak_bytes', 'in_units']
 
-# %% ../nbs/api/09_memory.ipynb #629d1d3b
-import os
-from collections.abc import Callable
+# %% ../nbs/api/09_memory.ipynb #4c572b43
+import os, re, tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 import torch
 from torch import Tensor, nn
-from .scope import shadowed
 
 # %% ../nbs/api/09_memory.ipynb #f21eb0a5
 def saved_bytes(model:nn.Module, run:Callable[[], Any]) -> int:
@@ -24,6 +24,19 @@ def saved_bytes(model:nn.Module, run:Callable[[], Any]) -> int:
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t): run()
     return sum(saved.values())
 
+# %% ../nbs/api/09_memory.ipynb #bd2e600b
+@contextmanager
+def _without_profiler_logs() -> Iterator[None]:
+    "torch's profiler logs from C++, past `sys.stderr`. Other lines are passed on at the end."
+    with tempfile.TemporaryFile() as log, os.fdopen(os.dup(2), 'wb') as stderr:
+        try:
+            os.dup2(log.fileno(), 2)
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            log.seek(0)
+            stderr.writelines(line for line in log if not re.search(rb'(CPUAllocator|Profiler\w*|DeviceProperties)\.cpp:\d+\]', line))
+
 # %% ../nbs/api/09_memory.ipynb #d91a908b
 def peak_bytes(device:torch.device, run:Callable[[], Any]) -> int:
     "The most that torch's allocator holds on `device` during `run`, above what it held before"
@@ -34,8 +47,8 @@ def peak_bytes(device:torch.device, run:Callable[[], Any]) -> int:
         run()
         return backend.max_memory_allocated(device) - before
     if device.type != 'cpu': raise ValueError(f"torch keeps no record of peak memory on {device.type}. It does on the CPU, CUDA and XPU.")
-    # The CPU allocator reports only to the profiler, which would log its every start and stop.
-    with shadowed(os.environ, KINETO_LOG_LEVEL='6'), torch.autograd.profiler.profile(profile_memory=True) as profile: run()  # type: ignore[arg-type]
+    # The CPU allocator reports only to the profiler.
+    with _without_profiler_logs(), torch.autograd.profiler.profile(profile_memory=True) as profile: run()
     events = [e for e in profile.kineto_results.events() if e.name() == '[memory]']  # type: ignore[union-attr]
     return max(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
 

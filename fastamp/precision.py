@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from difflib import get_close_matches
 from typing import Any
-import torch
 import fastai.callback.fp16 as fastai_fp16
 from fastai.callback.core import CancelStepException
 from fastai.learner import Learner
@@ -48,7 +47,11 @@ class _Guarded(Plugin):
     def _validate(self, learn:Learner) -> None:
         # Names outlast modules and classes, which distributed training replaces when it converts BatchNorm.
         self._names = resolve(learn.model, self.keep_fp32)
-    def _added(self, learn:Learner) -> None: record_of(learn, adopt=True)
+    def _added(self, learn:Learner) -> None:
+        record_of(learn, adopt=True)
+        for cb in learn.cbs:  # This may be the middle of a fit.
+            if isinstance(cb, _Guarded) and cb is not self: cb._stop()
+    def _removed(self, learn:Learner) -> None: self._stop()
     def _policy(self, learn:Learner, mode:AMPMode|None=None) -> Policy:
         return Policy(learn, mode or AMPMode(self.amp_mode), self.check, [*self.keep_fp32, *self._names])
 
@@ -59,8 +62,8 @@ class _Guarded(Plugin):
         return self._guard
 
     def _stop(self) -> None:
-        if self._guard: self._guard.learn.scaler = None
-        self._guard, self._helpers, self._fitting = None, (), False
+        if self._guard: self._guard.release()
+        self._guard = None
 
     def _around_fit(self, run:Callable) -> None:
         if self._fitting: return run()
@@ -72,15 +75,18 @@ class _Guarded(Plugin):
             finally:
                 guard = self._guard
                 self._stop()
+                self._fitting, self._helpers = False, ()
                 if guard: guard.finish(completed)
+
+    def _in_force(self) -> bool: return self.learn is not None and precision_of(self.learn) is self  # A callback may have just switched.
 
     def _inside_train(self, run:Callable) -> None:
         # Switching the kernels on costs a tenth of a millisecond, so it is done once for all batches.
-        with widened() if self._running().plan.scope.kernels == 'widened' else nullcontext(): run()
+        with widened() if self._in_force() and self._running().plan.scope.kernels == 'widened' else nullcontext(): run()
     _inside_validate = _inside_train
     def _around_batch(self, run:Callable) -> None: self._running().around_batch(run)
-    def _inside_batch(self, run:Callable) -> None: self._running().inside_batch(run)
-    def _inside_step(self, run:Callable) -> None: self._running().step(run)
+    def _inside_batch(self, run:Callable) -> None: self._guard.inside_batch(run) if self._guard else run()
+    def _inside_step(self, run:Callable) -> None: self._guard.step(run) if self._guard else run()
 
 # %% ../nbs/api/40_precision.ipynb #a90f5e77
 class MixedPrecision(_Guarded, fastai_fp16.MixedPrecision):
@@ -120,9 +126,9 @@ class MixedPrecision(_Guarded, fastai_fp16.MixedPrecision):
         if not self._fitting: self._stop()  # In a fit, this event also ends a callback's `get_preds`.
 
     @property
-    def autocast(self) -> torch.autocast|None:
-        "During a fit, an autocast context like that of the forward pass"
-        return self._guard.plan.scope.autocast() if self._guard else None
+    def autocast(self) -> Any:
+        "During a fit, a context that casts as the forward pass does"
+        return self._guard.autocast if self._guard else None
 
 # %% ../nbs/api/40_precision.ipynb #ee38a7b3
 def set_precision(learn:Learner, cb:MixedPrecision|None) -> Learner:

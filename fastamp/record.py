@@ -14,7 +14,7 @@ def new_record() -> dict:
 
 def check_entry(record:dict, mode:str) -> dict:
     "What the checks of `mode` have found"
-    return record['checks'].setdefault(str(mode), dict(checked=None, verdict=None, repairs={}, fallback=None))
+    return record['checks'].setdefault(str(mode), dict(checked=None, trainable=0, verdict=None, repairs={}, fallback=None))
 
 # %% ../nbs/api/11_record.ipynb #8ad7f9a9
 def _add_span(history:dict, step:int, low:float, high:float, skips:int) -> None:

@@ -32,7 +32,7 @@ class AMPReport:
         return narrow | {k: v for k, v in details.items() if v is not None}
 
     def _table(self) -> Table:
-        rows = [('mode', self.amp_mode or 'nothing has been trained yet'), ('device', self.device), ('layout', self.layout), ('kernels', self.kernels),
+        rows = [('mode', self.amp_mode or 'no training on record'), ('device', self.device), ('layout', self.layout), ('kernels', self.kernels),
                 ('steps', f'{self.steps:,}'), ('skipped', f'{self.skipped:,}'), ('loss scale', self.loss_scale and f'{self.loss_scale:g}'),
                 ('check', self.check or 'not run'), *((f"fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items())]
         return Table('Training precision', ['setting', 'value'], [(k, v.replace('`', '')) for k, v in rows if v])

@@ -8,6 +8,8 @@ __all__ = ['MIN_SCALE', 'START_SCALE', 'MAX_SCALE', 'scaler_options', 'search_fa
 # %% ../nbs/api/06_scaling.ipynb #c4304446
 import math
 from collections.abc import Iterable
+from numbers import Real
+from types import SimpleNamespace
 from typing import Any
 import torch
 from torch import Tensor
@@ -15,16 +17,17 @@ from torch.amp import GradScaler
 
 # %% ../nbs/api/06_scaling.ipynb #526a6a02
 MIN_SCALE, START_SCALE, MAX_SCALE = 2.**-40, 2.**16, 2.**40
-_SETTLED = 50  # Good steps in a row that end the search for a scale
+_SETTLED = 50  # Good steps that end the search for a scale
+_FAR_BELOW = 64  # A norm of the scaled gradient that is a thousand times short of overflow
 
 def scaler_options(options:dict) -> dict:
     "`options`, once they are known to be good for `GradScaler`"
     rules = dict(init_scale=(lambda x: 0 < x < 1e38, 'above 0'), growth_factor=(lambda x: x > 1, 'above 1'),
                  backoff_factor=(lambda x: 0 < x < 1, 'between 0 and 1'), growth_interval=(lambda x: x >= 1, 'from 1 up'))
     for k, (ok, wanted) in rules.items():
-        if k in options and not (isinstance(options[k], (int, float)) and ok(options[k])):
+        if k in options and not (isinstance(options[k], Real) and ok(options[k])):
             raise ValueError(f"`{k}` must be a number {wanted}, not {options[k]!r}.")
-    return options
+    return {k: int(v) if k == 'growth_interval' else float(v) for k, v in options.items()}
 
 def search_factor(loss:float, tries:int) -> float:
     "What to multiply a scale by when it is the `tries`th in a row to overflow"
@@ -37,10 +40,16 @@ class LossScaler(GradScaler):
     def __init__(self, device:torch.device, record:dict, enabled:bool=True, **options:Any):
         asked = options.pop('init_scale', None)
         if enabled and (not record or asked not in (None, record['init_scale'])):
-            record.update(init_scale=asked, scale=float(asked or START_SCALE), good=0, quiet=0, overflows=0, searching=True)
+            record.update(init_scale=asked, scale=float(asked or START_SCALE), norm=None, searching=_SETTLED, good=0, quiet=0, overflows=0)
         super().__init__(device.type, init_scale=record.get('scale', 1.), enabled=enabled, **options)
-        self.record, self.unscaled, self.automatic = record, False, asked is None and 'backoff_factor' not in options
-        self.scale(torch.ones((), device=device))  # GradScaler makes its tensors at the first call.
+        self.device, self.record, self.automatic = device, record, asked is None and 'backoff_factor' not in options
+        super().scale(torch.ones((), device=device))  # GradScaler makes its tensors at the first call.
+        self.scaled = False  # Has a scaled loss gone into the gradients that have built up?
+        self.unscaled: dict[int, Tensor] = {}  # The parameters whose gradients have since been unscaled
+        self._groups: list[SimpleNamespace] = []
+        self._norms: list[float] = []
+
+    # GradScaler's own methods, which callbacks may call too
 
     def get_scale(self) -> float: return self.record['scale'] if self.is_enabled() else 1.
     def state_dict(self) -> dict: return super().state_dict() | ({'_growth_tracker': self.record['good']} if self.is_enabled() else {})
@@ -49,35 +58,70 @@ class LossScaler(GradScaler):
         super().load_state_dict(state_dict)
         if self.is_enabled(): self.record.update(scale=state_dict['scale'], good=state_dict['_growth_tracker'])
 
+    def scale(self, outputs:Any) -> Any:
+        self.scaled = self.is_enabled()
+        return super().scale(outputs)
+
     def unscale_(self, optimizer:Any) -> None:
-        "Unscale once a step, however many callbacks ask"
-        if not self.unscaled: super().unscale_(optimizer)
-        self.unscaled = self.is_enabled()
+        "Unscale each gradient once, however many callbacks and optimizers ask"
+        if not self.scaled: return
+        new = {id(p): p for p in _params(optimizer) if id(p) not in self.unscaled and p.grad is not None}
+        self.unscaled |= new
+        for p in new.values():
+            if p.is_complex(): p.grad.div_(self.get_scale())
+        self._groups.append(SimpleNamespace(param_groups=[dict(params=[p for p in new.values() if not p.is_complex()])]))
+        super().unscale_(self._groups[-1])  # type: ignore[arg-type]
+
+    def step(self, optimizer:Any, *args:Any, **kwargs:Any) -> Any:
+        self.unscale_(optimizer)
+        self._norms.append(float(grad_norm(_params(optimizer), self.device)))
+        return optimizer.step(*args, **kwargs) if math.isfinite(self._norms[-1]) else None
 
     def update(self, new_scale:float|Tensor|None=None) -> None:
-        "Get ready for the next step, at `new_scale` if given"
+        if new_scale is not None: return self._set(float(new_scale))
+        if not self._norms: return
+        if math.isfinite(norm := math.hypot(*self._norms)): self.succeeded(norm)
+        else: self.overflowed(loss=1.)
+        self.unscaled = {}
+
+    # The policy
+
+    def _set(self, scale:float) -> None:
+        self._norms = []
         if not self.is_enabled(): return
-        if new_scale is not None: self.record['scale'] = min(max(float(new_scale), MIN_SCALE), max(MAX_SCALE, self.get_scale()))
+        self.record['scale'] = min(max(scale, MIN_SCALE), max(MAX_SCALE, self.get_scale()))
         super().update(self.get_scale())
+        self._groups = []
 
     def succeeded(self, grad_norm:float) -> None:
         "Count a good step, and grow the scale when it is time"
-        if not self.is_enabled(): return
+        if not self.is_enabled(): return self._set(1.)
         r = self.record
-        r.update(good=r['good'] + 1, quiet=r['quiet'] + 1 if grad_norm*r['scale'] < 1 else 0, overflows=0)
-        if r['good'] >= _SETTLED: r['searching'] = False
+        r.update(norm=grad_norm, searching=max(r['searching'] - 1, 0), good=r['good'] + 1, overflows=0)
+        r['quiet'] = r['quiet'] + 1 if grad_norm*r['scale'] < 1 else 0
         starved = self.automatic and r['quiet'] >= _SETTLED
-        if not starved and r['good'] < self.get_growth_interval(): return self.update()
+        if not starved and r['good'] < self.get_growth_interval(): return self._set(r['scale'])
         r.update(good=0, quiet=0)
-        self.update(r['scale']*(16 if starved else self.get_growth_factor()))
+        self._set(r['scale']*(16 if starved else self.get_growth_factor()))
 
-    def overflowed(self, loss:float) -> None:
-        "Lower the scale after gradients that were not finite"
-        if not self.is_enabled(): return
+    def overflowed(self, loss:float) -> bool:
+        "Count a step whose gradients were not finite. If the scale may be to blame, lower it and return `True`."
+        if not self.is_enabled(): self._set(1.); return False
         r = self.record
-        r.update(good=0, quiet=0, overflows=r['overflows'] + 1)
+        r['overflows'] += 1
+        if r['overflows'] == 1 and r['norm'] is not None and r['norm']*r['scale'] < _FAR_BELOW: return False
+        r.update(good=0, quiet=0)
         fast = self.automatic and (r['searching'] or r['overflows'] > 2)
-        self.update(r['scale']*(search_factor(loss, r['overflows']) if fast else self.get_backoff_factor()))
+        self._set(r['scale']*(search_factor(loss, r['overflows']) if fast else self.get_backoff_factor()))
+        return True
+
+    def end_batch(self, zeroed:bool) -> None:
+        "Unscaled gradients that were not `zeroed` are scaled again, since scaled ones will be added to them"
+        if not zeroed and (grads := [p.grad for p in self.unscaled.values() if p.grad is not None]): torch._foreach_mul_(grads, self.get_scale())
+        if self._groups: self._set(self.get_scale())
+        self.unscaled, self.scaled = {}, self.scaled and not zeroed
+
+def _params(optimizer:Any) -> list: return [p for group in optimizer.param_groups for p in group['params']]
 
 # %% ../nbs/api/06_scaling.ipynb #684d99c9
 def grad_norm(params:Iterable[Tensor], device:torch.device) -> Tensor:

@@ -66,6 +66,10 @@ def _fp32_class(cls:Any, device_type:str, is_narrow:bool) -> type:
     forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
     return type(cls)(cls.__name__, (cls,), dict(forward=forward, __reduce_ex__=__reduce_ex__, __module__=cls.__module__))
 
+def _with_children(module:nn.Module) -> list[nn.Module]:
+    "A container's own `forward` may never be called, as when its parent loops over it"
+    return [module, *(() if isinstance(module, torch.jit.ScriptModule) else (m for child in module.children() for m in _with_children(child)))]
+
 def _in_fp32(module:nn.Module, device_type:str, is_narrow:bool) -> AbstractContextManager:
     if 'forward' in vars(module) or isinstance(module, torch.jit.ScriptModule):  # Its class does not decide what runs.
         return shadowed(vars(module), forward=partial(call_fp32, module.forward, device_type, narrow_weights(module) if is_narrow else []))
@@ -77,7 +81,7 @@ class Scope:
     def __init__(self, model:nn.Module, mode:AMPMode|None, keep:Iterable[nn.Module]=(), autocast_kwargs:dict|None=None):
         self.device, self.mode, self.autocast_kwargs = model_device(model), mode, autocast_kwargs or {}
         self.kernels = kernels(self.device, mode) if mode else 'native'
-        self.keep = {m: bool(narrow_weights(m)) for m in keep} if mode else {model: True} if narrow_weights(model) else {}
+        self.keep = {m: bool(narrow_weights(m)) for outer in (keep if mode else [model]*bool(narrow_weights(model))) for m in _with_children(outer)}
 
     def autocast(self) -> torch.autocast:
         "The context for the forward pass and the loss"

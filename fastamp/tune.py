@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/43_tune.ipynb #3f0a1144
-import math, time, warnings
+# %% ../nbs/api/43_tune.ipynb #fa1f027e
+import gc, math, time, warnings
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import product
+from numbers import Real
 from statistics import median
 from typing import Any
 import torch
@@ -16,19 +18,19 @@ from fastai.learner import Learner
 from fastai.torch_core import default_device, num_distrib, rank_distrib
 from fastcore.basics import patch
 from fastprogress.fastprogress import progress_bar
-from .alerts import warn
+from .alerts import one_line, warn
 from .check import examine, policy_for
 from .diagnosis import Verdict
 from .formats import can_be_channels_last, set_layout
 from .hardware import device_name, kernels, require, synchronize
 from .layout import ChannelsLast, set_layout_cb
+from .loader import survey
 from .modes import AMPMode, mode_or_fp32
-from .nested import map_tensors
 from .precision import MixedPrecision, present_options, set_precision
 from .race import Runner, gap, race, winner
 from .ranks import Ranks
 from .table import Table
-from .trial import play_batch, rehearse, shaping_cbs, training_batches, trial
+from .trial import free_batch, play_batch, rehearse, shaping_cbs, trial
 from .tuned import Tuned, is_compiled
 
 # %% ../nbs/api/43_tune.ipynb #76bdd836
@@ -54,34 +56,26 @@ def _candidates(learn:Learner, device:torch.device, amp_mode:Any, channels_last:
     layouts = [False, True][:1 + can_be_channels_last(learn.model)] if channels_last is None else [channels_last]
     has_tf32 = device.type == 'cuda' and torch.cuda.get_device_capability(device) >= (8, 0)
     return [_Setup(mode=mode, channels_last=layout, tf32=t) for mode in modes
-            for t, layout in product([False, True][:1 + (has_tf32 and mode is None)] if tf32 is None else [tf32], layouts)]
+            for t, layout in product([False, True][:1 + (has_tf32 and mode is None)] if tf32 is None else [tf32 and has_tf32], layouts)]
+
+def _ms(seconds:Any) -> str: return f'{seconds*1e3:.3g}' if seconds < .1 else f'{seconds*1e3:,.0f}'
 
 def _tuned(setup:_Setup, device:torch.device, fixed_shapes:bool) -> Tuned:
     cuda = device.type == 'cuda'
     return Tuned(setup.compile, setup.tf32 if cuda else None, autotune=cuda and fixed_shapes)
 
-def _read_loader(learn:Learner, seconds:float, ranks:Ranks) -> tuple[Any, float|None, bool]:
-    "A training batch, the loader's time for a batch, and whether the shapes are fixed"
-    first, stamps, shapes = None, list[float](), []
-    for batch in training_batches(learn, 64):
-        if not stamps: first = batch
-        stamps.append(time.perf_counter())
-        shapes.append(str(map_tensors(lambda t: (t.shape, t.dtype), [b for b in batch if not isinstance(b, str)])))
-        if len(stamps) >= 4 and stamps[-1] - stamps[0] > seconds: break
-    if len(shapes) == len(learn.dls.train): shapes = shapes[:-1]  # The last batch may be short.
-    each = (stamps[-1] - stamps[0])/(len(stamps) - 1) if len(stamps) > 1 else None
-    return first, each, not ranks.any(len(set(shapes)) > 1)
-
 # %% ../nbs/api/43_tune.ipynb #0685d1c5
 class _Search:
-    def __init__(self, learn:Learner, device:torch.device, ranks:Ranks, budget:float, verbose:bool):
+    def __init__(self, learn:Learner, device:torch.device, ranks:Ranks, budget:float, verbose:bool, mode_given:bool):
         self.learn, self.device, self.ranks, self.budget, self.start = learn, device, ranks, budget, time.perf_counter()
         self.bar = progress_bar(range(100), leave=False) if verbose else None
         if self.bar is not None: self.bar.update(0)
-        self.batch, self.loading, self.fixed_shapes = _read_loader(learn, budget/20, ranks)
+        seen = survey(learn, budget/20)
+        self.batch, self.loading, self.fixed_shapes = seen.typical, seen.seconds, not ranks.any(not seen.fixed_shapes)
         self.base = [cb for cb in shaping_cbs(learn) if not isinstance(cb, ChannelsLast)]
         self.verdicts: dict[AMPMode, Verdict] = {}
         self.errors: list[Exception] = []
+        self.mode_given = mode_given
 
     def left(self) -> float:
         spent = max(self.ranks.gather(time.perf_counter() - self.start))
@@ -89,22 +83,21 @@ class _Search:
         return self.budget - spent
 
     def unsafe(self, mode:AMPMode) -> str|None:
-        "Why `mode` is out, if it is. Repairs that make it safe are put in the trial's record."
+        "Why `mode` is out, if it is"
         if kernels(self.device, mode) is None: return f'this device cannot run {mode}'
         policy = policy_for(self.learn, mode)
         if mode not in self.verdicts:
             set_layout(self.learn.model, False, self.learn.opt)
             self.verdicts[mode] = examine(policy, self.batch, self.ranks)
         verdict = self.verdicts[mode]
-        if verdict.fatal and verdict.needs_fp32: return f'fails the check: {verdict.fatal.reason}'
-        if verdict.keep_fp32 and policy.check is not True: return f'fails the check: {verdict.findings[0].reason}'
-        policy.entry['repairs'].update(verdict.keep_fp32)
+        if verdict.fatal and verdict.needs_fp32 and not self.mode_given: return f'fails the check: {verdict.fatal.reason}'
+        if verdict.keep_fp32 and policy.check is not True and not self.mode_given: return f'fails the check: {verdict.findings[0].reason}'
         return None
 
     def callbacks(self, setup:_Setup) -> list:
         cbs = [_tuned(setup, self.device, self.fixed_shapes), *[ChannelsLast()]*setup.channels_last]
-        if setup.mode is None: return cbs
-        keep = list(policy_for(self.learn, setup.mode).reasons())
+        if setup.mode is None or self.verdicts[setup.mode].needs_fp32: return cbs
+        keep = [*policy_for(self.learn, setup.mode).reasons(), *self.verdicts[setup.mode].keep_fp32]
         return [*cbs, MixedPrecision(**present_options(self.learn, amp_mode=setup.mode, keep_fp32=keep, check=False, log=False))]
 
     def step(self) -> float:
@@ -115,23 +108,28 @@ class _Search:
 
     def time_steps(self, setup:_Setup) -> float:
         "Warm up, then time steps for about a tenth of a second"
+        self.learn.amp_state['streak'] = 0
         for i in range(12):  # Kernels are chosen, graphs recorded and the loss scale found in the first steps.
             last = self.step()
-            if i >= (0 if setup.times else 3 if setup.compile else 1) and not self.ranks.any(setup.mode and setup.cbs[-1].skipped): break
+            if i >= (0 if setup.times else 3 if setup.compile else 1) and not self.ranks.any(vars(setup.cbs[-1]).get('skipped')): break
+        else: raise FloatingPointError('every step is skipped, as the loss or the gradients are not finite')
         n = min(50, math.ceil(.1/max(self.ranks.gather(last))))
         return median(self.step() for _ in range(n))
 
     def visit(self, setup:Any) -> None:
         seconds, failure = 0., None
         try:
-            if not setup.cbs and not (failure := self.unsafe(setup.mode) if setup.mode and self.checks else None): setup.cbs = self.callbacks(setup)
+            if not setup.cbs and not (failure := self.unsafe(setup.mode) if setup.mode else None): setup.cbs = self.callbacks(setup)
             if not failure:
                 set_layout(self.learn.model, setup.channels_last, self.learn.opt)
                 seconds = rehearse(self.learn, self.base + setup.cbs, lambda: self.time_steps(setup))
                 if any(vars(cb).get('_gave_up') for cb in setup.cbs): failure = "the model's `.view` fails in this layout"
+                failure = failure or vars(setup.cbs[0]).get('_failure')
         except Exception as e:
             self.errors.append(e.with_traceback(None))
-            failure = 'out of memory' if isinstance(e, torch.OutOfMemoryError) else f"{type(e).__name__}: {' '.join(str(e).split())}"[:160]
+            failure = 'out of memory' if isinstance(e, torch.OutOfMemoryError) else one_line(e)
+        if failure:
+            free_batch(self.learn); gc.collect()
             if self.device.type == 'cuda': torch.cuda.empty_cache()
         shared = self.ranks.gather((seconds, failure))
         setup.failure = next((f for _, f in shared if f), None)
@@ -152,19 +150,20 @@ class _Search:
         layers = sum(1 for m in self.learn.model.modules() if not any(True for _ in m.children()))
         return 10 + .1*layers if self.device.type == 'cuda' else 30 + .5*layers
 
-    def run(self, setups:list[_Setup], compile:bool|str|None, checks:bool) -> tuple[_Setup, list[str]]:
+    def run(self, setups:list[_Setup], compile:bool|str|None) -> tuple[_Setup, list[str]]:
         "The best set-up, and notes for the user. Compiled set-ups that were tried are added to `setups`."
-        self.checks, cost = checks, self.compile_seconds()
-        may_compile = compile is None and not is_compiled(self.learn.model) and self.device.type in ('cpu', 'cuda') and cost < .6*self.budget
-        best = self.best(setups, reserve=min(cost*1.3, .7*self.budget) if compile or may_compile else 0)
+        cost, theirs = self.compile_seconds(), is_compiled(self.learn.model)
+        may_compile = compile is None and not theirs and self.device.type in ('cpu', 'cuda') and cost < .6*self.budget
+        with torch.compiler.set_stance('force_eager') if theirs else nullcontext():  # Each set-up would compile it anew.
+            best = self.best(setups, reserve=min(cost*1.3, .7*self.budget) if compile or may_compile else 0)
         if best is None: raise self.errors[0] if self.errors else ValueError(f"No set-up can run: {setups[0].failure}.")
-        notes = []
-        if self.loading and self.loading > best.seconds:
-            notes.append(f"The data loader limits training: it takes {self.loading*1e3:.3g} ms a batch, and a step {best.seconds*1e3:.3g} ms. "
+        notes = ['The model is already compiled, and stays so. These times are without that.']*theirs
+        if starved := self.loading is not None and self.loading > best.seconds:
+            notes.append(f"The data loader limits training: it takes {_ms(self.loading)} ms a batch, and a step {_ms(best.seconds)} ms. "
                          "Give it more workers or lighter transforms.")
-        pays = not self.ranks.any(notes) and 10*len(self.learn.dls.train)*best.seconds > cost
+        pays = not self.ranks.any(starved) and 10*len(self.learn.dls.train)*best.seconds > cost
         if not (compile or may_compile and pays):
-            if compile is None and not is_compiled(self.learn.model):
+            if compile is None and not theirs:
                 notes.append(f"Compiling was not tried: at about {cost:.0f} s, it would not {'pay' if may_compile else 'fit the budget'}. Pass `compile=True` to try it.")
             return best, notes
         modes: list = [compile] if compile else [True, 'reduce-overhead'][:1 + (self.device.type == 'cuda')]
@@ -183,7 +182,7 @@ class _Search:
             kept = len(v.keep_fp32) if s.mode and (v := self.verdicts.get(s.mode)) else 0
             if s.failure or not s.seconds: return s.failure or 'not tried: out of time'
             return ', '.join(['chosen']*(s is best) + [f"{kept} module{'s'*(kept > 1)} in fp32"]*bool(kept))
-        rows = [[*s.row(), *([f'{s.seconds*1e3:.3g}', f'{s.seconds/best.seconds:.2f}'] if s.seconds and not s.failure else ['', '']), remark(s)] for s in setups]
+        rows = [[*s.row(), *([_ms(s.seconds), f'{s.seconds/best.seconds:.2f}'] if s.seconds and not s.failure else ['', '']), remark(s)] for s in setups]
         return Table(f'Training steps on {device_name(self.device)}', ['precision', 'layout', 'compiled', 'ms', 'relative', ''], rows,
                      [*notes, f'For this set-up without a search: {best.call()}'])
 
@@ -201,27 +200,29 @@ def to_fast(self:Learner,
     for name, value in dict(channels_last=channels_last, tf32=tf32).items():
         if value not in (None, True, False): raise ValueError(f"`{name}` must be True, False or None, not {value!r}.")
     if compile not in (None, True, False, *_COMPILE_MODES): raise ValueError(f"`compile` must be a bool or one of {', '.join(_COMPILE_MODES)}, not {compile!r}.")
-    if not (isinstance(budget, (int, float)) and budget > 0): raise ValueError(f"`budget` must be a positive number of seconds, not {budget!r}.")
+    if not (isinstance(budget, Real) and budget > 0): raise ValueError(f"`budget` must be a positive number of seconds, not {budget!r}.")
     device, ranks = torch.device(getattr(self.dls, 'device', None) or default_device()), Ranks.world()
     setups, verdict = _candidates(self, device, amp_mode, channels_last, tf32), None
     if amp_mode is not None and setups[0].mode: require(device, setups[0].mode)
     if len(setups) == 1 and compile is not None and None not in (amp_mode, channels_last):
         best, fixed_shapes = replace(setups[0], compile=compile), False
         if device.type == 'cuda':
-            with trial(self): fixed_shapes = _read_loader(self, 0, Ranks())[2]
+            with trial(self): fixed_shapes = survey(self, 1).fixed_shapes
     else:
         if num_distrib() > ranks.size: raise RuntimeError("Call `to_fast` inside `with learn.distrib_ctx():`, so that all ranks make the same choice.")
         verbose = verbose and not rank_distrib()
         with trial(self, steps=True), torch.enable_grad(), warnings.catch_warnings():
             warnings.simplefilter('ignore')
-            search = _Search(self, device, ranks, budget, verbose)
-            try: best, notes = search.run(setups, compile, checks=amp_mode is None)
+            search = _Search(self, device, ranks, budget, verbose, amp_mode is not None)
+            try: best, notes = search.run(setups, compile)
             finally:
                 if search.bar is not None: search.bar.on_iter_end()
         if verbose: search.table(setups, best, notes).show()
+        if untried := sum(not (s.seconds or s.failure or s.compile) for s in setups):
+            warn(f"`to_fast` ran out of time with {untried} of {len(setups)} set-ups untried, so a faster one may exist. Raise `budget`.")
         if compile and not best.compile: warn(f"Compiling failed, so the model runs uncompiled. {setups[-1].failure}")
         fixed_shapes, verdict = search.fixed_shapes, search.verdicts.get(best.mode) if best.mode else None
     set_precision(self, MixedPrecision(**present_options(self, amp_mode=best.mode)) if best.mode else None)
     set_layout_cb(self.remove_cb(Tuned), best.channels_last).add_cb(best.cbs[0] if best.cbs else _tuned(best, device, fixed_shapes))
-    if verdict: policy_for(self, verdict.mode).act(verdict)
+    if verdict and (policy := policy_for(self, verdict.mode)).check is True: policy.act(verdict)
     return self

@@ -13,6 +13,7 @@ from types import FunctionType
 from typing import Any
 import torch
 from torch import nn
+from .alerts import one_line, warn
 from .fused import fused
 from .ledger import record_of
 from .lifecycle import Plugin
@@ -43,13 +44,14 @@ def is_compiled(model:nn.Module) -> bool:
     "Has the user compiled the model, or a part of it?"
     return any('_orig_mod' in m._modules or m._compiled_call_impl is not None for m in model.modules())
 
-def _compiled(model:nn.Module, mode:bool|str) -> Callable:
+def _compiled(model:nn.Module, mode:bool|str, failed:Callable[[Exception], None]) -> Callable:
     def call(*args:Any, **kwargs:Any) -> Any: return type(model).forward(model, *args, **kwargs)
     # Dynamo counts recompiles, and remembers which shapes vary, for each code object. Learners must not share one.
     own = FunctionType(call.__code__.replace(co_name=f'fastamp_forward_{next(_serial)}'), call.__globals__, closure=call.__closure__)
     compiled = torch.compile(own, mode=mode if isinstance(mode, str) else None)
     def once(*args:Any, **kwargs:Any) -> Any:
         try: return compiled(*args, **kwargs)
+        except torch._dynamo.exc.BackendCompilerFailed as e: failed(e); return call(*args, **kwargs)
         finally: vars(model).pop('forward', None)  # A callback may copy the model later in the batch.
     return once
 
@@ -70,12 +72,16 @@ class Tuned(Plugin):
             if self.compile:
                 model = unwrap(self.learn.model)
                 if self._forward is None or self._forward[0] is not model:
-                    self._forward = model, _compiled(model, self.compile)
+                    self._forward = model, _compiled(model, self.compile, self._failed)
                 if self._uses_graphs(): torch.compiler.cudagraph_mark_step_begin()
                 # `DataParallel`'s replicas, and a model whose `forward` is already replaced, cannot use it.
                 if 'forward' not in vars(model) and not isinstance(self.learn.model, nn.DataParallel):
                     stack.enter_context(shadowed(vars(model), forward=self._forward[1]))
             run()
+
+    def _failed(self, error:Exception) -> None:
+        self.compile, self._failure = False, one_line(error)
+        warn(f"Compiling failed, so the model runs uncompiled. {self._failure}")
 
     def _uses_graphs(self) -> bool: return self.compile in ('reduce-overhead', 'max-autotune')
 

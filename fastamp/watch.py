@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 from fastai.layers import SigmoidRange
 from fastai.learner import Learner
-from .alerts import warn
+from .alerts import one_line, warn
 from .diagnosis import Verdict, diagnose
 from .hardware import device_name, kernels, model_device
 from .ledger import record_of
@@ -40,9 +40,13 @@ class Policy:
     def asked(self) -> list[str]: return resolve(self.learn.model, self.keep_fp32, strict=False)
     def conditions(self) -> list[str]: return [device_name(model_device(self.learn.model)), *self.asked()]
 
+    def trainable(self) -> int: return sum(p.requires_grad for p in self.learn.model.parameters())
+
     def is_checked(self) -> bool:
-        "Does a verdict stand for these weights, this device and this `keep_fp32`?"
-        return self.entry['checked'] == self.conditions() and not (self.check == 'raise' and self.entry['fallback'])
+        "Does a verdict stand for these weights, this device and this `keep_fp32`, with nothing unfrozen since?"
+        entry = self.entry
+        if entry['checked'] != self.conditions(): return False
+        return self.check != 'raise' if entry['fallback'] else self.trainable() <= entry['trainable']
 
     def running_mode(self) -> AMPMode|None: return None if self.check and self.entry['fallback'] and self.is_checked() else self.mode
 
@@ -55,7 +59,8 @@ class Policy:
     def kept(self) -> dict[str, nn.Module]:
         "All modules that run in fp32, final activations included"
         named, final = self.reasons(), final_modules(self.learn.model, _FINAL)
-        return {name: m for name, m in named_modules(self.learn.model).items() if name in named or m in final}
+        def reads_kept(name:str, m:nn.Module) -> bool: return isinstance(m, nn.MultiheadAttention) and f'{name}.out_proj'.lstrip('.') in named
+        return {name: m for name, m in named_modules(self.learn.model).items() if name in named or m in final or reads_kept(name, m)}
 
     def examine(self, ranks:Ranks, gradients:bool, all_cbs:bool=False) -> Verdict:
         "Diagnose the learner's present batch"
@@ -65,7 +70,7 @@ class Policy:
         "What a user could do about `verdict`"
         if verdict.keep_fp32: return f"Pass `keep_fp32={[*self.reasons(), *verdict.keep_fp32]}` to keep the modules at fault in fp32."
         wider = self.mode is AMPMode.FP16 and kernels(model_device(self.learn.model), AMPMode.BF16) in ('native', 'widened')
-        return f"Try {'`learn.to_bf16()` or '*wider}`learn.to_fp32()`."
+        return f"{'`learn.to_bf16()` may work. '*wider}To settle on fp32, call `learn.to_fp32()`."
 
     def act(self, verdict:Verdict) -> bool:
         "Repair or fall back as `verdict` requires, with one warning. Did anything change?"
@@ -90,7 +95,10 @@ class Watch:
     "When to examine a batch, during one fit"
     def __init__(self, policy:Policy):
         self.policy, self.learn, self.batches, self.tries = policy, policy.learn, 0, 0
-        self.fruitless: Counter = Counter()
+        self.credit = {True: 3., False: 3.}  # For training and for validation, which not every rank need run
+        self.with_bad_data: Counter = Counter()
+
+    def earn(self, training:bool) -> None: self.credit[training] = min(self.credit[training] + .05, 3)
 
     def first_is_due(self) -> bool:
         "Call this at each training batch while the model is unchecked"
@@ -104,23 +112,27 @@ class Watch:
         if any(map(nn.parameter.is_lazy, self.learn.model.parameters())): return None
         try: verdict = policy.examine(ranks, gradients=True)
         except Exception as e:  # The real batch comes next, and raises it if it is the model's own.
-            policy.entry['verdict'] = f'could not run: {type(e).__name__}: {e}'[:300]
+            policy.entry['verdict'] = f'could not run: {one_line(e)}'
             return None
         if verdict.fatal and not verdict.needs_fp32: policy.entry['verdict'] = str(verdict)
         elif not policy.act(verdict) or not verdict.fatal:
-            policy.entry.update(checked=policy.conditions(), fallback=None, verdict=str(Verdict(policy.mode, keep_fp32=policy.repairs())))
+            policy.entry.update(checked=policy.conditions(), trainable=policy.trainable(), fallback=None,
+                                verdict=str(Verdict(policy.mode, keep_fp32=policy.repairs())))
         return verdict
 
-    def replay(self, ranks:Ranks, training:bool, collapsed:bool=False) -> tuple[bool, str]:
+    def replay(self, ranks:Ranks, training:bool, in_a_row:int, collapsed:bool) -> tuple[bool, str]:
         "Look into the present batch, which went wrong. Returns whether something was repaired, and else any explanation."
         policy = self.policy
         if not policy.check or in_lr_find(self.learn): return False, ''
-        bad_data = ranks.any(not all_finite((self.learn.xb, self.learn.yb)))
-        self.fruitless[key := (training, bad_data)] += 1
-        if not collapsed and self.fruitless[key] not in [(64 if bad_data else 3)**i for i in range(16)]: return False, ''
+        if ranks.any(not all_finite((self.learn.xb, self.learn.yb))):
+            self.with_bad_data[training] += 1
+            due = self.with_bad_data[training] % 64 == 1
+        else: due = self.credit[training] >= (-2 if in_a_row == 2 else 1)
+        if not (due or collapsed): return False, ''
+        self.credit[training] -= 1
         try: verdict = policy.examine(ranks, gradients=collapsed)
         except Exception: return False, ''
         if policy.running_mode() and policy.act(verdict):
-            self.fruitless[key] = 0
+            self.credit[training] += 1
             return True, ''
         return False, f'On replay, {verdict.fatal.reason}.' if verdict.fatal and not verdict.needs_fp32 else ''

@@ -49,6 +49,12 @@ def infinite_loss(learn):
     def spoil_loss(learn): learn.loss = learn.loss + torch.inf
     if RANK == 1: learn.add_cb(at('after_loss', spoil_loss, batch=2))
 
+def no_room_on_rank_1(learn):
+    nn.init.zeros_(learn.model[3].weight)  # This makes the check take its fp32 pass.
+    def hook(m, x, y):
+        if RANK == 1 and not torch.is_autocast_enabled('cpu'): raise torch.OutOfMemoryError()
+    learn.model.register_forward_hook(hook)
+
 def tune(learn):
     learn.to_fast(budget=2, verbose=False)
     return [type(cb).__name__ for cb in learn.cbs if 'fastamp' in type(cb).__module__], learn.bs_find(2**(20 + RANK))
@@ -59,6 +65,6 @@ if __name__ == '__main__':
         fp16=run('fp16', on_rank_1(torch.nan, third)), bf16=run('bf16', on_rank_1(torch.nan, third)), loss=run('fp16', before=infinite_loss),
         first=run('fp16', on_rank_1(1e5, lambda cb: cb.training), lambda learn: list(learn.check_amp(verbose=False).keep_fp32)),
         later=run('fp16', on_rank_1(1e5, third)), valid=run('fp16', on_rank_1(1e5, lambda cb: not cb.training)),
-        named=run('bf16', keep_fp32='3'), tuned=run('fp16', before=tune)), f'rank{RANK}.pt')
+        failing=run('bf16', before=no_room_on_rank_1), named=run('bf16', keep_fp32='3'), tuned=run('fp16', before=tune)), f'rank{RANK}.pt')
     dist.barrier()
     dist.destroy_process_group()

@@ -9,8 +9,8 @@ from fastai.collab import CollabDataLoaders, collab_learner
 from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, tabular_learner
 from fastai.text.all import (AWD_LSTM, BaseTokenizer, ColReader, TextBlock, awd_lstm_clas_config, awd_lstm_lm_config, language_model_learner,
                              text_classifier_learner)
-from fastai.vision.all import (SGD, ActivationStats, CategoryBlock, CrossEntropyLossFlat, DataBlock, Flip, ImageBlock, MaskBlock, MixUp, OptimWrapper, RandomSplitter,
-                               SaveModelCallback, TransformBlock, accuracy, ranger, unet_learner, vision_learner)
+from fastai.vision.all import (SGD, ActivationStats, CategoryBlock, CrossEntropyLossFlat, DataBlock, Flip, ImageBlock, MaskBlock, MixUp, OptimWrapper,
+                               RandomSplitter, SaveModelCallback, TransformBlock, accuracy, ranger, unet_learner, vision_learner)
 from fastai.vision.gan import GANLearner, basic_critic, basic_generator, generate_noise
 from helpers import *
 from torch.utils.checkpoint import checkpoint
@@ -23,7 +23,8 @@ def image(i): return np.random.RandomState(i).randint(0, 128, (32, 32, 3), np.ui
 def mask(i): return (image(i)[..., 0] > 127).astype(np.uint8)
 def parity(i): return i % 2
 def tiny_resnet(pretrained=False): return ResNet(BasicBlock, [1]*4)
-def tiny_body(pretrained=False): return nn.Sequential(*[nn.Sequential(nn.Conv2d(i, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU()) for i in (3, 8, 8)], nn.AdaptiveAvgPool2d(1))
+def tiny_body(pretrained=False):
+    return nn.Sequential(*[nn.Sequential(nn.Conv2d(i, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU()) for i in (3, 8, 8)], nn.AdaptiveAvgPool2d(1))
 
 
 def images(y_block=CategoryBlock, get_y=parity, x_block=ImageBlock, get_x=image, **kwargs):
@@ -101,8 +102,8 @@ def test_trials_leave_no_trace(name):
         learn = build(name).to_fp16(check=try_things)
         learn.fit(1)
         if try_things:
-            with no_trace(learn): assert learn.check_amp(verbose=False) and learn.bs_find(max_memory=2**24) > 1
-            learn.to_fast('fp16', None, False, budget=.5, verbose=False).to_contiguous()
+            with caught(), no_trace(learn): assert learn.check_amp(verbose=False) and learn.bs_find(max_memory=2**24) > 1
+            with caught(): learn.to_fast('fp16', None, False, budget=.5, verbose=False).to_contiguous()
         learn.fit(1)
         return state(learn)
     assert_same(trained(True), trained(False))

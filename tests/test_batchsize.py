@@ -60,3 +60,13 @@ def test_a_share_of_the_gpu(monkeypatch):
 def test_errors(model, kwargs, error, text):
     learn = make(model)
     with no_trace(learn), pytest.raises(error, match=text): learn.bs_find(**kwargs)
+
+
+def test_the_largest_batch_counts_and_nothing_is_printed(capfd):
+    def found(lengths):
+        batches = [(torch.ones(4, n, 8), torch.ones(4, n, 1)) for n in lengths]
+        learn = quiet(Learner(DataLoaders(batches, batches), nn.Linear(8, 1), nn.MSELoss()))
+        learn.model.register_forward_hook(lambda m, x, y: setattr(m, 'last', y.detach()*2))
+        learn.fit(1)
+        return learn.bs_find(np.int64(2**20))
+    assert found([16, 128, 64]) == found([128]) < found([16])/4 and capfd.readouterr() == ('', '')

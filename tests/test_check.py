@@ -175,3 +175,84 @@ def test_memory_stays_near_a_16_bit_steps(mode):
     learn, cpu = make(model, n=1, shape=(8, 32, 32)).to_fp16(amp_mode=mode, check=False, init_scale=1), torch.device('cpu')
     check, step = peak_bytes(cpu, lambda: learn.check_amp(verbose=False)), peak_bytes(cpu, lambda: learn.fit(1))
     assert check < 1.2*step < .8*peak_bytes(cpu, lambda: learn.to_fp32().fit(1))
+
+
+class Block(nn.Module):
+    "A linear layer, and then some code of the block's own"
+    def __init__(self, code): super().__init__(); self.fc, self.code = nn.Linear(8, 8), code
+    def forward(self, x): return self.code(self.fc(x))
+
+
+@pytest.mark.parametrize('gain', [300, 30_000/4])
+def test_an_inline_overflow_that_leaves_the_loss_finite(gain):
+    assert findings(around(Block(lambda x: RMSNorm.forward(None, x*gain)), nn.Linear(8, 8)).check_amp(verbose=False)) == [('overflow', '1')]
+
+
+def test_many_faulty_blocks_are_found_in_one_pass():
+    learn, passes = around(*[Block(lambda x: x + nn.functional.normalize(x*0, dim=1)) for _ in range(40)]), []
+    learn.model.register_forward_pre_hook(lambda *_: passes.append(1))
+    for block in learn.model[1:-1]: nn.init.orthogonal_(block.fc.weight)
+    assert len(learn.check_amp(verbose=False).keep_fp32) == 40 and len(passes) <= 8
+
+
+@pytest.mark.parametrize('wrong', WRONG)
+def test_a_wrong_kernel_in_a_layer_with_a_child(wrong, monkeypatch):
+    class ConvAct(nn.Conv2d):
+        def __init__(self): super().__init__(3, 4, 3); self.act = nn.Tanh()
+        def forward(self, x): return self.act(super().forward(x))
+    break_convolutions(monkeypatch, wrong)
+    assert findings(make(lambda: nn.Sequential(ConvAct(), nn.Flatten(), nn.Linear(64, 1)), shape=(3, 6, 6)).check_amp())[0] == ('kernel', '0')
+
+
+def test_keeping_a_container_or_attentions_projection():
+    class Net(nn.Module):
+        def __init__(self): super().__init__(); self.layers, self.attn = nn.ModuleList([nn.Linear(8, 8)]), nn.MultiheadAttention(8, 1)
+        def forward(self, x): return self.attn(x := self.layers[0](x), x, x)[0][:, :1]
+    learn, exact = make(Net).to_fp16(keep_fp32=['layers', 'attn.out_proj']), make(Net)
+    assert learn.validate() == exact.validate()
+
+
+class Leaf(nn.Module):
+    def __init__(self, code): super().__init__(); self.code, self.generator = code, torch.Generator()
+    def forward(self, x): return self.code(self, x)
+
+
+@pytest.mark.parametrize('layers', [
+    lambda: [Leaf(lambda m, x: x*random.uniform(.1, 9))], lambda: [Leaf(lambda m, x: x*torch.from_numpy(np.random.rand(8) > .5))],
+    lambda: [Leaf(lambda m, x: x + torch.randn(x.shape, dtype=x.dtype, generator=m.generator))],
+    lambda: [Leaf(lambda m, x: x.masked_fill(torch.arange(8) > 5, torch.finfo(x.dtype).min)), nn.Softmax(1)],
+    lambda: [Leaf(lambda m, x: torch.vmap(torch.tanh)(x))], lambda: [Block(torch.vmap(torch.tanh))]])
+def test_unusual_layers_are_no_alarm(mode, layers): assert around(*layers()).check_amp(mode)
+
+
+def test_labels_are_not_too_coarse():
+    learn = make(loss=nn.BCEWithLogitsLoss(), bs=4096, target=lambda y: (y > -1.7).float())
+    assert learn.check_amp('bf16')
+
+
+def test_the_source_of_a_nan_is_traced():
+    learn = spoil(make(lambda: nn.Sequential(nn.Linear(8, 1))), 0)
+    learn.model.register_buffer('unused', torch.tensor(math.nan))
+    assert 'in the input' in repr(learn.check_amp())
+    class Imputes(nn.Linear):
+        def forward(self, x): return super().forward(x.nan_to_num())
+    assert 'from the loss' in repr(spoil(make(lambda: Imputes(8, 1), loss=lambda p, y: p.log().mean()), 0).check_amp())
+    assert 'has diverged' in repr(make(loss=lambda p, y: (p - y).square().mean()*1e25).check_amp('bf16'))
+
+
+def test_weights_that_forward_writes_and_a_callbacks_own_model():
+    class Average(nn.Module):
+        def __init__(self): super().__init__(); self.mean = nn.Parameter(torch.zeros(8), requires_grad=False)
+        def forward(self, x):
+            self.mean.data.lerp_(x.detach().float().mean(0), .1)
+            return x - self.mean
+    class Teacher(Callback):
+        def __init__(self): self.teacher = mlp()
+        def after_loss(self): self.learn.loss_grad += (self.teacher(self.x).detach() - self.pred).square().mean()
+        def after_step(self): self.teacher[0].weight.data.mul_(.9)
+    def trained(try_things):
+        learn = around(Average()).add_cb(teacher := Teacher()).to_bf16(check=try_things)
+        if try_things: assert learn.check_amp() and learn.bs_find(2**18)
+        learn.fit(1)
+        return state(learn), teacher.teacher.state_dict()
+    assert_same(trained(True), trained(False))

@@ -71,3 +71,16 @@ def test_a_failing_compiler_is_listed(capsys, monkeypatch):
         learn = make(lambda: nn.Sequential(nn.Linear(8, 3), nn.Softsign(), nn.Linear(3, 1))).to_fast(compile=True, budget=2)
     assert 'compiler' in capsys.readouterr().out.lower() and learn.tuned.compile is False
     learn.fit(1)
+
+
+def test_a_view_that_channels_last_breaks():
+    class Viewer(nn.Module):
+        def forward(self, x): return x.view(len(x), -1)
+    learn = by_us(make(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), Viewer(), nn.Linear(64, 1)), shape=(3, 6, 6)), 'bf16')
+    with pytest.warns(UserWarning, match='reshape'): learn.fit(1)
+    assert graphs() == 2 and learn.amp_report().steps == 6
+
+
+def test_the_search_does_not_recompile_a_users_model(capsys):
+    by_wrapping(new(), None).to_fast(budget=2)
+    assert graphs() == 0 and 'already compiled' in capsys.readouterr().out

@@ -190,3 +190,46 @@ def test_lr_find_that_diverges_at_once(mode):
     with pytest.warns(UserWarning, match='lower `start_lr`'): assert math.isnan(learn.lr_find(start_lr=1e20, end_lr=1e30).valley)
     assert_finite(learn)
     assert learn.amp_report().steps == 0
+
+
+def test_a_recurring_bad_gradient_does_not_wear_the_scale_down(mode):
+    learn = spoil(make(lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)), n=10).to_fp16(amp_mode=mode), 4, math.inf)
+    with caught() as warned: learn.fit(30)
+    assert min(learn.mixed_precision.scales) >= (16 if mode == 'fp16' else 1) and len(warned) == 1 and 'although the loss was' in warned[0]
+
+
+@pytest.mark.parametrize('event', ['before_train', 'before_batch', 'after_backward', 'after_batch'])
+@pytest.mark.parametrize('switch', [Learner.to_fp32, Learner.to_bf16, Learner.to_fp16, lambda learn: learn.add_cb(MixedPrecision('bf16'))])
+def test_switching_precision_in_the_middle_of_an_accumulation(switch, event):
+    learn, done = make(opt_func=SGD).to_fp16(init_scale=4096), []
+    def once(learn):
+        if learn.epoch == 1 and not done: done.append(switch(learn))
+    learn.fit(3, cbs=[GradientAccumulation(64), at(event, once)])
+    assert done and all(p.abs().max() < 2 and p.grad.abs().max() < 10 for p in learn.model.parameters())
+    assert_no_leak(learn)
+
+
+def test_a_users_own_nan_guard_costs_no_good_step(mode):
+    def guard(learn):
+        if not learn.loss.isfinite(): raise CancelBatchException
+    learn = spoil(spoil(make().to_fp16(amp_mode=mode, init_scale=256), 0), 2)
+    with caught(): learn.fit(1, cbs=[at('after_loss', guard), at('after_batch', lambda o: o.smooth_loss, 60)])
+    assert (learn.amp_report().steps, learn.amp_report().skipped) == (4, 0)
+    assert_finite(learn)
+
+
+def test_the_running_statistics_of_a_loss_stay_clean(mode):
+    class Centred(nn.Module):
+        def __init__(self): super().__init__(); self.register_buffer('centre', torch.zeros(()))
+        def forward(self, pred, y):
+            self.centre = .9*self.centre + .1*pred.mean().detach()
+            return (pred - self.centre - y).square().mean()
+    learn = spoil(make(loss=Centred()).to_fp16(amp_mode=mode, init_scale=256), 1)
+    with caught(): learn.fit(1)
+    assert learn.amp_report().skipped == 1
+
+
+def test_a_bad_batch_does_not_end_lr_find(mode):
+    learn = spoil(make().to_fp16(amp_mode=mode), 1)
+    learn.lr_find(end_lr=1e-3, show_plot=False)
+    assert len(learn.recorder.losses) > 75

@@ -52,3 +52,16 @@ def test_saved_weights_are_contiguous():
     learn = make(cnn).to_channels_last()
     learn.fit(1)
     assert all(t.is_contiguous() for t in torch.load(learn.save('m', with_opt=False)).values()) and is_last(learn.model[0].weight)
+
+
+def test_a_view_after_the_step_does_not_repeat_it(mode):
+    learn = make(cnn).to_channels_last(amp_mode=mode, init_scale=256)
+    with pytest.warns(UserWarning, match='reshape'): learn.fit(1, cbs=at('after_step', lambda o: nn.utils.parameters_to_vector(o.model.parameters())))
+    assert learn.amp_report().steps == 6
+
+
+def test_the_model_can_still_be_scripted():
+    learn = make(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), Flatten(), nn.Linear(64, 1)), shape=(3, 6, 6)).to_channels_last()
+    learn.fit(1)
+    x = learn.dls.valid[0][0]
+    torch.testing.assert_close(torch.jit.script(learn.model)(x), learn.model(x))

@@ -37,6 +37,7 @@ def distilbert(load):
     pytest.param(lambda: vision(torchvision.models.efficientnet_b0()), id='efficientnet'),
     pytest.param(lambda: vision(torchvision.models.convnext_tiny()), id='convnext'),
     pytest.param(lambda: vision(timm.create_model('convnext_tiny')), id='timm convnext'),
+    pytest.param(lambda: vision(timm.create_model('cait_xxs24_224', img_size=64)), id='cait, with stacked LayerScale'),
     pytest.param(lambda: vision(torchvision.models.vit_b_32(image_size=64)), id='vit'),
     pytest.param(lambda: vision(timm.create_model('resnet50.a1_in1k', pretrained=True), 128), id='pretrained resnet50', marks=pretrained),
     pytest.param(vit, id='pretrained vit', marks=pretrained),

@@ -146,3 +146,21 @@ def test_lazy_layers(mode, silent):
         return learn
     assert_same(state(checked := trained(True)), state(trained(False)))
     assert checked.amp_report().check == 'safe'
+
+
+def test_earlier_bad_losses_do_not_delay_a_repair():
+    def loss(p, y): return nn.functional.mse_loss(p, y)*(torch.nan if y[0] == 7 else 1)
+    learn = make(n=80, loss=loss).to_fp16(init_scale=256)
+    for i in range(0, 56, 2): spoil(learn, i, 7, part=1)
+    for x, _ in learn.dls.train[57:]: x *= 1e5
+    with caught(): learn.fit(1)
+    assert learn.amp_report().skipped <= 28 + 2 and list(learn.amp_report().keep_fp32) == ['0']
+
+
+def test_unfreezing_checks_again():
+    learn = make(lambda: nn.Sequential(nn.Linear(8, 8), Scale(backward=1e-15), nn.Linear(8, 1)), splitter=lambda m: [[*m[i].parameters()] for i in (0, 2)])
+    learn.to_fp16().freeze()
+    learn.fit(1)
+    assert learn.amp_report().check == 'safe'
+    learn.unfreeze()
+    with pytest.warns(UserWarning, match='underflows'): learn.fit(1)

@@ -13,7 +13,7 @@ from fastamp.record import count_step
 def test_it_tells_what_ran_and_not_what_was_asked(mode):
     learn = make(cnn).to_channels_last(amp_mode=mode, keep_fp32='5', init_scale=256)
     learn.validate()
-    assert learn.amp_report().hyperparameters() == dict(steps=0, skipped_steps=0) and 'nothing has been trained' in repr(learn.amp_report())
+    assert learn.amp_report().hyperparameters() == dict(steps=0, skipped_steps=0) and 'no training on record' in repr(learn.amp_report())
     learn.fit(2, cbs=SaveModelCallback())
     report = learn.to_contiguous(to_fp32=True).amp_report()
     assert (report.amp_mode, report.layout, report.steps, report.skipped, list(report.keep_fp32), report.check) == (mode, 'channels_last', 12, 0, ['5'], 'safe')
@@ -75,3 +75,12 @@ def test_log_columns(mode, validate):
     assert list(log) == ['epoch', 'train_loss', 'valid_loss', 'l1_loss', 'loss_scale', 'skipped', 'time']
     assert list(log.skipped) == [1, 1] and list(log.loss_scale) == [256 if mode == 'fp16' else 1]*2
     assert len(learn.remove_cb(logger).validate()) == 2
+
+
+def test_weights_from_elsewhere_are_not_described_as_ours():
+    other, learn = make(), loud().to_fp16()
+    other.fit(1); other.save('plain')
+    with caught(): learn.fit(1)
+    assert 'amp_mode' not in learn.load('plain').amp_report().hyperparameters()
+    learn.fit(1)
+    assert learn.amp_report().keep_fp32 == {}

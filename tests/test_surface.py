@@ -4,6 +4,7 @@ import subprocess, sys
 import fastai.callback.channelslast as their_layout
 import fastai.callback.fp16 as theirs
 import pytest
+from fastai.basics import SGD, CancelBackwardException, CancelBatchException
 from helpers import *
 
 from fastamp import *
@@ -81,7 +82,7 @@ def test_layout_methods():
     assert learn.mixed_precision.kwargs == dict(growth_interval=7, init_scale=4)
     assert learn.to_channels_last(amp_mode='bf16').to_channelslast() is learn and dtype_in_fit(learn) == torch.bfloat16
     assert dtype_in_fit(learn.to_contiguous(to_fp32=True)) == dtype_in_fit(learn.to_channels_last(use_amp=False)) == torch.float32
-    assert dtype_in_fit(make(cnn, cbs=ChannelsLast('bf16')).to_contiguous()) == torch.bfloat16
+    assert dtype_in_fit(make(cnn, cbs=ChannelsLast('bf16')).to_contiguous()) == dtype_in_fit(make(cnn).to_channels_last('bf16')) == torch.bfloat16
     learn = make(cnn, cbs=ChannelsLast('bf16')).to_fp32()
     assert dtype_in_fit(learn) == torch.float32 and not learn.model[0].weight.is_contiguous()
 
@@ -119,3 +120,47 @@ def test_the_callback_can_sit_out_validation():
     learn.mixed_precision.run_valid = False
     with outputs_of(learn.model[0]) as seen: learn.fit(1)
     assert seen[-3:] == [torch.bfloat16, torch.float32, torch.float32]
+
+
+def own_backward(learn):
+    learn.scaler.scale(learn.loss_grad).backward()
+    raise CancelBackwardException
+
+def own_step(learn):
+    learn.scaler.step(learn.opt); learn.scaler.update(); learn.opt.zero_grad()
+    raise CancelBatchException
+
+def outside_autocast(learn):
+    context = learn.mixed_precision.autocast
+    context.__exit__(None, None, None)
+    assert not torch.is_autocast_enabled('cpu')
+    context.__enter__()
+    with context: pass
+    assert torch.is_autocast_enabled('cpu')
+
+
+@pytest.mark.parametrize('event, action', [('before_backward', own_backward), ('before_step', own_step), ('after_pred', outside_autocast)])
+def test_callbacks_that_drive_the_scaler_or_autocast(event, action):
+    plain, driven = (make(opt_func=SGD).to_fp16(init_scale=2.**18) for _ in range(2))
+    plain.fit(2); driven.fit(2, cbs=at(event, action))
+    assert_same(list(driven.model.parameters()), list(plain.model.parameters()))
+    assert driven.amp_state['scaler']['scale'] == plain.amp_report().loss_scale < 2**18
+
+
+def test_a_second_optimizer_and_complex_weights():
+    class Net(nn.Linear):
+        def __init__(self): super().__init__(8, 1); self.phase = nn.Parameter(torch.ones(1, dtype=torch.cfloat))
+        def forward(self, x): return super().forward(x)*self.phase.abs()
+    def trained(prepare, step):
+        learn = prepare(make(Net, opt_func=SGD, splitter=lambda m: [m.weight, m.phase]))
+        other = torch.optim.SGD([learn.model.bias], .1)
+        learn.fit(1, cbs=at('before_step', lambda o: (step(o, other), other.zero_grad()), 20))
+        return learn.model.state_dict()
+    torch.testing.assert_close(trained(lambda o: o.to_fp16(init_scale=np.float32(64)), lambda o, opt: o.scaler.step(opt)),
+                               trained(lambda o: o, lambda o, opt: opt.step()), rtol=0, atol=1e-3)
+
+
+def test_torchscript(mode, silent):
+    learn, eager = make(lambda: torch.jit.script(mlp())).to_fp16(amp_mode=mode), make().to_fp16(amp_mode=mode)
+    learn.fit(2); eager.fit(2)
+    assert learn.final_record[1] == pytest.approx(eager.final_record[1], rel=.1) and learn.amp_report().check == 'safe'

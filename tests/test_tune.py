@@ -1,11 +1,27 @@
-"`to_fast`. Where a test needs a winner, the losers are made to sleep."
-import re, time
+"`to_fast`. It takes real steps, and reads a clock that poses as a machine on which they take a known time."
+import re, time as real_time
 
 import pytest
 from helpers import *
 from sick import *
 
 from fastamp.tuned import Tuned
+
+
+class Clock:
+    now = 0.
+    def perf_counter(self): return self.now
+    def sleep(self, seconds): self.now += seconds
+
+time = Clock()
+
+
+@pytest.fixture(autouse=True)
+def posed_clock(monkeypatch):
+    "A step takes 30 ms, plus what a test adds"
+    play = fastamp.tune.play_batch
+    for module in fastamp.tune, fastamp.loader: monkeypatch.setattr(module, 'time', time)
+    monkeypatch.setattr(fastamp.tune, 'play_batch', lambda *args: (time.sleep(.03), play(*args)))
 
 
 def slow_unless(learn, fast):
@@ -31,8 +47,20 @@ def test_it_applies_the_fastest_and_prints_the_call(expected, capsys):
     assert not seen and set_up(other) == expected and dtype_in_fit(other) == DTYPES[expected[0]]
 
 
-def test_a_tie_goes_to_the_more_precise():
-    assert set_up(slow_unless(make(), lambda *_: False).to_fast(budget=.001, verbose=False)) == ('fp32', False)
+@pytest.mark.parametrize('extra, expected', [(dict(fp32=4e-4, bf16=2e-4, fp16=0), 'fp32'), (dict(fp32=.01, bf16=4e-4, fp16=0), 'bf16'),
+                                             (dict(fp32=.01, bf16=.002, fp16=0), 'fp16')])
+def test_a_tie_goes_to_the_simpler_and_more_precise(extra, expected):
+    learn, cost = make(cnn), {DTYPES[k]: v for k, v in extra.items()}
+    learn.model[0].register_forward_hook(lambda m, x, y: time.sleep(cost[y.dtype]))
+    assert set_up(learn.to_fast(verbose=False)) == (expected, False)
+
+
+@pytest.mark.parametrize('budget', [.5, 3])
+def test_it_keeps_to_its_budget(budget, capsys):
+    start = time.now
+    with caught() as warned: make(cnn).to_fast(budget=budget)
+    assert bool(warned) == (budget < 1)
+    assert budget <= time.now - start < budget + .3 and ('out of time' in capsys.readouterr().out) == (budget < 1)
 
 
 def test_given_arguments_are_not_searched(capsys):
@@ -98,7 +126,8 @@ def test_flags_are_set_only_while_this_learner_runs():
     assert seen == [('tf32', True)] and flags() == before != seen[0]
 
 
-def test_a_real_search_trains(device, capsys):
+def test_a_search_on_the_real_clock(device, capsys, monkeypatch):
+    monkeypatch.setattr(fastamp.tune, 'time', real_time)
     learn = make(cnn, device=device).to_fast(compile=False, budget=3)
     before = learn.validate()[0]
     learn.fit(5)
@@ -109,3 +138,9 @@ def test_a_real_search_trains(device, capsys):
 def test_bad_input(bad):
     learn = make().to_bf16()
     with no_trace(learn), pytest.raises(ValueError, match=str(next(iter(bad.values())))): learn.to_fast(**bad)
+
+
+def test_a_given_mode_is_timed_with_its_repair_and_on_a_good_batch(capsys):
+    learn = spoil(loud(model=cnn, gain=1e6), 0)
+    with pytest.warns(UserWarning, match='now keeps `0`'): learn.to_fast('fp16')
+    assert capsys.readouterr().out.count('1 module in fp32') == 2

@@ -48,8 +48,8 @@ def execute(path):
 def save(path):
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        path.write_text(json.dumps(execute(path), indent=1, sort_keys=True, ensure_ascii=False) + '\n', 'utf-8')
-        os.chdir(ROOT)
+        try: path.write_text(json.dumps(execute(path), indent=1, sort_keys=True, ensure_ascii=False) + '\n', 'utf-8')
+        finally: os.chdir(ROOT)
 
 
 if __name__ == '__main__':
