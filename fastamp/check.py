@@ -19,7 +19,7 @@ from .precision import MixedPrecision, present_options
 from .ranks import Ranks
 from .table import Table
 from .trial import is_distributed, play_batch, rehearse, shaping_cbs, training_batches, trial
-from .watch import Policy
+from .policy import Policy
 
 # %% ../nbs/api/42_check.ipynb #2473ef1b
 _KINDS = dict(overflow='overflow', kernel='wrong kernel', gradient='gradient', coarse='too coarse', unsupported='unsupported', fp32='also in fp32')
@@ -30,12 +30,12 @@ class AMPCheck:
         self.amp_mode, self.findings, self.keep_fp32 = verdict.mode, verdict.findings, policy.repairs() | verdict.keep_fp32
         self._layers = verdict.layers
         self._scale, found = verdict.scale, verdict.findings
-        rows = [[_KINDS[f.kind], f.module or '', f.reason.replace('`', '')] for f in found[:8]]
+        rows = [[_KINDS[f.kind], f.module or '', f.reason.replace('`', "'")] for f in found[:8]]
         notes = [f'And {len(found) - 8} more, in `findings`.']*(len(found) > 8)
         if verdict.keep_fp32: notes.append(policy.advice(verdict) + (' Training does so by itself.' if policy.check is True else ''))
         elif verdict.needs_fp32: notes.append(f'No repair makes {verdict.mode} safe. {policy.advice(verdict)}')
         elif found: notes.append('The precision is not to blame. Mend the data or the model, and check again.')
-        elif kept := policy.reasons(): notes.append(f"With these in fp32: {', '.join(kept)}.")
+        elif kept := policy.reasons(): notes.append(f"With these in fp32: {', '.join([*kept][:4])}{f' and {len(kept) - 4} more'*(len(kept) > 4)}.")
         state = 'safe' if not found else 'not safe as it stands' if verdict.keep_fp32 or verdict.needs_fp32 else 'cannot be judged'
         self._table = Table(f"{verdict.mode} on {device_name(model_device(policy.learn.model))}: {state}", ['problem', 'module', 'detail'], rows, notes)
 

@@ -23,7 +23,7 @@ from .lifecycle import PRECISIONS, Plugin, in_lr_find, precision_of
 from .modes import AMPMode
 from .names import patterns, resolve
 from .scaling import scaler_options
-from .watch import Policy
+from .policy import Policy
 from .widen import widened
 
 # %% ../nbs/api/40_precision.ipynb #1fc69a60

@@ -24,28 +24,28 @@ website:
         contents: [guide/how.ipynb, guide/checks.qmd, guide/switching.qmd, guide/troubleshooting.qmd, guide/distributed.qmd,
                    guide/checkpoints.qmd, guide/benchmarks.qmd, guide/contributing.qmd]
       - section: Reference
-        contents: [api/00_modes.ipynb, api/40_precision.ipynb, api/41_layout.ipynb, api/42_check.ipynb, api/43_tune.ipynb,
-                   api/44_batchsize.ipynb, api/45_report.ipynb]
+        contents: [api/00_modes.ipynb, api/40_precision.ipynb, api/41_layout.ipynb, api/42_check.ipynb, api/44_tune.ipynb,
+                   api/45_batchsize.ipynb, api/46_report.ipynb]
       - section: Internals
         contents:
           - section: Mechanisms
             contents:
-              - api/01_hardware.ipynb
-              - api/02_widen.ipynb
-              - api/03_nested.ipynb
-              - api/04_names.ipynb
-              - api/05_scope.ipynb
-              - api/06_scaling.ipynb
-              - api/07_snapshot.ipynb
-              - api/08_ranks.ipynb
-              - api/09_memory.ipynb
-              - api/10_table.ipynb
-              - api/11_record.ipynb
-              - api/12_probe.ipynb
-              - api/13_diagnosis.ipynb
-              - api/14_plots.ipynb
-              - api/15_race.ipynb
-              - api/16_alerts.ipynb
+              - api/01_alerts.ipynb
+              - api/02_hardware.ipynb
+              - api/03_widen.ipynb
+              - api/04_nested.ipynb
+              - api/05_names.ipynb
+              - api/06_scope.ipynb
+              - api/07_scaling.ipynb
+              - api/08_snapshot.ipynb
+              - api/09_ranks.ipynb
+              - api/10_memory.ipynb
+              - api/11_table.ipynb
+              - api/12_record.ipynb
+              - api/13_probe.ipynb
+              - api/14_diagnosis.ipynb
+              - api/15_plots.ipynb
+              - api/16_race.ipynb
           - section: Bridges
             contents:
               - api/20_lifecycle.ipynb
@@ -54,12 +54,15 @@ website:
               - api/23_ledger.ipynb
               - api/24_checkpoint.ipynb
               - api/25_trial.ipynb
-              - api/26_watch.ipynb
-              - api/27_guard.ipynb
-              - api/28_columns.ipynb
-              - api/29_lrfind.ipynb
-              - api/30_tuned.ipynb
-              - api/31_loader.ipynb
-          - api/46_demo.ipynb
+              - api/26_loader.ipynb
+              - api/27_policy.ipynb
+              - api/28_watch.ipynb
+              - api/29_batch.ipynb
+              - api/30_guard.ipynb
+              - api/31_columns.ipynb
+              - api/32_lrfind.ipynb
+              - api/33_tuned.ipynb
+          - api/43_search.ipynb
+          - api/47_demo.ipynb
 
 metadata-files: [nbdev.yml]

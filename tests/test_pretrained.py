@@ -54,6 +54,7 @@ def test_healthy_networks_raise_no_alarm(build, device):
 def test_flan_t5_fine_tunes_in_fp16(device):
     tokenizer = transformers.AutoTokenizer.from_pretrained('google/flan-t5-small')
     batch = dict(tokenizer([f'translate English to German: {s}' for s in SENTENCES], text_target=list(SENTENCES.values()), padding=True, return_tensors='pt'))
+    batch['labels'][batch['labels'] == tokenizer.pad_token_id] = -100
     def losses(prepare, epochs=1):
         set_seed(0)
         model, seen = Keywords(transformers.AutoModelForSeq2SeqLM.from_pretrained('google/flan-t5-small', dropout_rate=0.)), []

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from fastai.basics import Adam, Flatten, OptimWrapper, load_learner, ranger
 from fastai.callback.all import SaveModelCallback
-from fixtures.write import learner as table_learner, rows
+from fixtures.write import learner as small_learner, rows
 from helpers import *
 
 FIXTURES = Path(__file__).parent/'fixtures'
@@ -60,18 +60,17 @@ def test_a_newer_format():
 
 
 def test_plain_fastai_opens_our_files():
-    learn = table_learner()
-    learn.model.layers.append(Flatten())
+    learn = small_learner()
     learn.to_channels_last(keep_fp32=nn.BatchNorm1d, log=True).to_fast('fp16', True, False, False).fit(1)
     learn.save('m'); learn.export()
-    torch.save(learn.to_fp32().predict(learn.dls.items.iloc[0])[2].as_subclass(torch.Tensor), 'expected.pt')
-    learn.dls.items.to_pickle('rows.pkl')
+    torch.save(learn.to_fp32().predict(rows()[0])[2].as_subclass(torch.Tensor), 'expected.pt')
+    torch.save(rows()[0], 'row.pt')
     script = '''
 import sys, warnings
 sys.modules['fastamp'] = None
-from fastai.tabular.all import *
+from fastai.basics import *
 learn = load_learner('export.pkl')
-assert torch.equal(learn.predict(pd.read_pickle('rows.pkl').iloc[0])[2], torch.load('expected.pt'))
+assert torch.equal(learn.predict(torch.load('row.pt'))[2], torch.load('expected.pt'))
 warnings.filterwarnings('error', '.*optimizer')
 assert learn.load('m').opt.state_dict()['state'][-1]['step'] > 0 and learn.amp_state['steps'] > 0'''
     subprocess.run([sys.executable, '-c', script], check=True)
@@ -97,7 +96,7 @@ def test_export_and_deepcopy(mode, fitted):
 
 
 def test_a_failed_export_loses_nothing():
-    learn = table_learner().to_fp16()
+    learn = small_learner().to_fp16()
     learn.fit(1)
     learn.unpicklable = (i for i in ())
     before = dict(vars(learn))
@@ -108,11 +107,11 @@ def test_a_failed_export_loses_nothing():
 @pytest.mark.parametrize('version', [1])
 def test_files_from_each_format_version(version):
     expected = torch.load(FIXTURES/f'v{version}-expected.pt')
-    for learn in table_learner().load(FIXTURES/f'v{version}-checkpoint'), quiet(load_learner(FIXTURES/f'v{version}-export.pkl')):
+    for learn in small_learner().load(FIXTURES/f'v{version}-checkpoint'), quiet(load_learner(FIXTURES/f'v{version}-export.pkl')):
         report = learn.amp_report()
         assert (report.amp_mode, report.steps, report.skipped, report.loss_scale, list(report.keep_fp32)) == expected['report']
         torch.testing.assert_close(learn.get_preds(dl=learn.dls.test_dl(rows()))[0], expected['predictions'])
-    learn = table_learner().load(FIXTURES/f'v{version}-checkpoint').to_fp16()
+    learn = small_learner().load(FIXTURES/f'v{version}-checkpoint').to_fp16()
     learn.fit(1)
     assert learn.mixed_precision.scales[0] == report.loss_scale and learn.amp_report().keep_fp32 == report.keep_fp32
     assert learn.opt.state_dict()['state'][-1]['step'] == learn.amp_report().steps - learn.amp_report().skipped
