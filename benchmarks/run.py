@@ -1,7 +1,8 @@
 "Step time and memory of fastamp beside its peers, on whatever device there is. The method is in nbs/guide/benchmarks.qmd."
-import argparse, gc, os, sys, time, warnings
+import argparse, gc, math, os, sys, time, warnings
 from functools import partial
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -16,6 +17,7 @@ from fastamp.memory import peak_bytes, saved_bytes
 from fastamp.table import Table
 
 BASE, FAST, TUNED_LOOP = 'fastai fp32', 'fastamp to_fast', 'bare loop, tuned'
+TURN = .1  # Seconds of steps
 
 
 def main_sides(device, budget):
@@ -55,11 +57,17 @@ def measure(make_model, x, args):
         torch.manual_seed(0)
         sides[name], times[name] = make(make_model(), x), []
         if x.is_cuda: sides[name].steps(5)  # Autotuning and graph capture
-        counts[name] = max(2, min(300, round(args.seconds/sides[name].step_seconds(1))))
-    for i in range(args.rounds):
-        for name in list(sides)[::-1 if i % 2 else 1]:
-            if i >= 3 and times[name][0] > 5*times[BASE][0]: continue  # Three rounds settle a side that is this slow.
-            times[name].append(sides[name].step_seconds(counts[name]))
+        counts[name] = max(1, round(TURN/sides[name].step_seconds(1)))
+    # A machine's speed drifts within seconds, so turns are short, and the sides that matter most stand next to the base.
+    near = ['fastamp bf16', BASE, 'fastamp fp16', FAST]
+    order = [n for n in sides if isinstance(n, str) and n not in near] + near + [n for n in sides if not isinstance(n, str)]
+    deadline = math.inf
+    for i in count():
+        if i == 3: deadline = time.perf_counter() + args.seconds
+        if i >= 5 and time.perf_counter() > deadline: break
+        for name in order[::-1 if i % 2 else 1]:
+            if i >= 3 and ratio(times, name, BASE) > 5 or i >= 9 and not isinstance(name, str) and ratio(times, name, FAST) > 1.15: order.remove(name)
+            else: times[name].append(sides[name].step_seconds(counts[name]))
     memory = {name: (None if side.compiled else saved_bytes(side.model, partial(side.steps, 1)), side.held_bytes() + peak_bytes(x.device, partial(side.steps, 1)))
               for name, side in sides.items() if isinstance(name, str)}
     fast = sides[FAST].learn
@@ -79,15 +87,15 @@ def tables(results, device):
     if device.type == 'cuda':
         pairs = ('fastamp bf16', 'fastai bf16'), ('fastamp fp16', 'fastai fp16'), (FAST, 'fastai bf16'), (FAST, TUNED_LOOP)
         more += [row(f'{a} over {b}', over(a, b)) for a, b in pairs]
+    more.append(['rounds', *(len(r['times'][BASE]) for r in results.values()), ''])
     more.append(['first-batch check, in steps', *(f"{r['check']:.1f}" for r in results.values()), ''])
-    return [Table(f"Step time over {BASE}", ['', *loads, 'geometric mean'], speed), Table('The search and the check', ['', *loads, 'geometric mean'], more),
+    return [Table(f"Step time over {BASE}", ['', *loads, 'geometric mean'], speed), Table('Further figures', ['', *loads, 'geometric mean'], more),
             *(Table(title, ['', *loads], [[n, *megabytes(n, i)] for n in names]) for i, title in enumerate(['Saved activations (MiB)', 'Peak memory (MiB)']))]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('--rounds', type=int, default=11, help='turns for each side')
-    parser.add_argument('--seconds', type=float, default=.5, help='of steps in each turn')
+    parser.add_argument('--seconds', type=float, default=130, help='of rounds for each workload')
     parser.add_argument('--budget', type=float, default=60, help="for to_fast's search")
     parser.add_argument('--only', nargs='+', metavar='WORKLOAD')
     parser.add_argument('--no-lightning', action='store_true', help='it takes minutes on a CPU without 16-bit arithmetic')
@@ -97,7 +105,7 @@ def main():
     loads = workloads(device)
     if unknown := set(args.only or ()) - set(loads): parser.error(f"no workload {', '.join(unknown)}; there are {', '.join(loads)}")
     versions = ', '.join(f'{p} {version(p)}' for p in ('torch', 'fastai', 'lightning'))
-    header = f'{describe(device)} {os.cpu_count()} CPU cores. Python {sys.version.split()[0]}, {versions}. {args.rounds} rounds.'
+    header = f'{describe(device)} {os.cpu_count()} CPU cores. Python {sys.version.split()[0]}, {versions}.'
     print(header)
     for name in args.only or loads:
         print(f'Timing {name}', flush=True)

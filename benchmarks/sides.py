@@ -25,9 +25,11 @@ class Loader:
     def __iter__(self):
         self.stamps = []
         for i in range(self.n):
-            if i in (1, self.n - 1): synchronize(self.x.device); self.stamps.append(time.perf_counter())
+            if i == 1: self.stamp()
             self.served += 1
             yield self.x, self.labels[self.served % len(self.labels)]
+        self.stamp()
+    def stamp(self): synchronize(self.x.device); self.stamps.append(time.perf_counter())
 
 
 class Side:
@@ -39,9 +41,9 @@ class Side:
         self.fit()
 
     def step_seconds(self, n):
-        "The mean time of `n` steps, in the middle of a fit"
-        self.steps(n + 2)
-        start, end = self.loader.stamps
+        "The mean time of `n` steps that follow one to warm up"
+        self.steps(n + 1)
+        start, end = self.loader.stamps[:2]
         return (end - start)/n
 
     def held_bytes(self):
@@ -83,9 +85,11 @@ class Lightning(Side):
     def __init__(self, model, x):
         super().__init__(model, x)
         opt = self.opt = torch.optim.AdamW(self.model.parameters(), LR)
+        loader = self.loader
         class Module(lightning.LightningModule):
             def __init__(self): super().__init__(); self.net = model
             def training_step(self, batch): return F.cross_entropy(self.net(batch[0]), batch[1])
+            def on_train_epoch_end(self): loader.stamp()  # Lightning stops at the loader's length, without running it out.
             def configure_optimizers(self): return opt
         self.module = Module()
     def fit(self):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from fastai.optimizer import Optimizer, adam_step, average_grad, average_sqr_grad, l2_reg, momentum_step, sgd_step, step_stat, weight_decay
+from fastcore.foundation import L
 from .formats import like
 from .scope import shadowed
 
@@ -55,23 +56,25 @@ def _lined_up(p:Tensor, grad:Tensor, state:dict, averages:tuple[str, ...]) -> bo
         elif t.stride() != stride or t.dtype is not p.dtype or t.device != p.device: state[k] = torch.empty_like(p.data).copy_(t)
     return True
 
+def _listed(x:Any) -> list: return x.items if isinstance(x, L) else x  # `L` is slow to iterate.
+def _groups(opt:Optimizer) -> list[list]: return [_listed(params) for params in _listed(opt.param_lists)]
+
 def _step(opt:Optimizer, kernel:Callable, averages:tuple[str, ...], closure:Any=None) -> None:
-    groups = [[*params] for params in opt.param_lists]
+    groups, hypers, decoupled = _groups(opt), _listed(opt.hypers), opt.cbs.items[0] is weight_decay
     ids = [id(p) for params in groups for p in params]
-    if closure is not None or len(set(ids)) < len(ids) or any('dampening' in h for h in opt.hypers): return Optimizer.step(opt, closure)
-    for params, hyper in zip(groups, opt.hypers):
+    if closure is not None or len(set(ids)) < len(ids) or any('dampening' in h for h in hypers): return Optimizer.step(opt, closure)
+    for params, hyper in zip(groups, hypers):
         alike: dict[tuple, tuple[list, list, list]] = defaultdict(lambda: ([], [], []))
         for p in params:
             if (grad := p.grad) is None: continue
             state = opt.state[p]
-            if p.device.type in ('cpu', 'cuda', 'xpu', 'mps') and _lined_up(p, grad, state, averages):
+            if (p.is_cuda or p.is_cpu or p.is_xpu or p.is_mps) and _lined_up(p, grad, state, averages):
                 data, grads, states = alike[p.device, state.get('step'), hyper.get('do_wd', state.get('do_wd', True))]
-                data.append(p.data); grads.append(p.grad); states.append(state)
+                data.append(p.data); grads.append(p.grad.data if grad.requires_grad else p.grad); states.append(state)
             else:
                 for cb in opt.cbs:
                     if isinstance(new := cb(p, **state | hyper), dict): state.update(new)
-        with torch.no_grad():
-            for (_, _, decays), lists in alike.items(): kernel(*lists, hyper, float(hyper['wd']) if decays else 0., opt.cbs[0] is weight_decay)
+        for (_, _, decays), lists in alike.items(): kernel(*lists, hyper, float(hyper['wd']) if decays else 0., decoupled)
 
 # %% ../nbs/api/22_fused.ipynb #ef9384b1
 def zero_grads(params:Any) -> None:
@@ -82,4 +85,4 @@ def zero_grads(params:Any) -> None:
 def fused(opt:Any) -> AbstractContextManager:
     "A context in which `opt.step` and `opt.zero_grad` are fused, if `opt` is fastai's Adam or SGD"
     if (recipe := _recipe(opt)) is None: return nullcontext()
-    return shadowed(vars(opt), step=partial(_step, opt, *recipe), zero_grad=partial(zero_grads, [p for params in opt.param_lists for p in params]))
+    return shadowed(vars(opt), step=partial(_step, opt, *recipe), zero_grad=partial(zero_grads, [p for params in _groups(opt) for p in params]))

@@ -23,7 +23,7 @@ from .modes import AMPMode
 from .nested import floats, to_fp32
 from .ranks import Ranks
 from .record import count_step
-from .scaling import START_SCALE, LossScaler, grad_norm
+from .scaling import START_SCALE, LossScaler, grad_norms
 from .scope import SafeBCE, shadowed
 from .trial import is_distributed
 from .policy import Policy
@@ -119,8 +119,10 @@ class Guard:
         b, scaler, device = self.batch, self.scaler, self.plan.scope.device
         if not b.begun: return True
         scaler.unscale_(self)
-        loss, b.norm = self.plan.ranks.mean(torch.stack([_size(self.learn.loss if b.loss is None else b.loss, device), grad_norm(self.plan.params, device)]))
-        b.bad_loss = not math.isfinite(loss)
+        sizes = torch.stack([_size(self.learn.loss if b.loss is None else b.loss, device), *grad_norms(self.plan.params, device)])
+        if self.plan.ranks.size > 1: sizes = torch.stack([sizes[0], sizes[1:].norm()])  # The ranks may differ in which gradients they have.
+        loss, *norms = self.plan.ranks.mean(sizes)
+        b.bad_loss, b.norm = not math.isfinite(loss), math.hypot(*norms)
         self.skipped = b.bad_loss or self.spoiled or not math.isfinite(b.norm)
         if not self.skipped:
             self.scales.append(scaler.get_scale())
@@ -139,9 +141,9 @@ class Guard:
         self.scaler.succeeded(self.batch.norm)
 
     def _count(self) -> None:
-        plan, entry = self.plan, self.policy.entry
+        plan = self.plan
         if not plan.noted:
-            mode, plan.noted = plan.scope.mode, True
+            mode, entry, plan.noted = plan.scope.mode, self.policy.entry, True
             note_run(self.learn, mode, keep_fp32=self.policy.reasons() if mode else {}, verdict=entry['verdict'] if self.policy.check else None)
             if entry['fallback'] and not mode and not self.watch.tries and 'fallback' not in self.warned:
                 self.warn_once('fallback', f"Training in fp32, because {self.policy.mode} was found unsafe: {entry['fallback']}.")
@@ -245,7 +247,10 @@ class Guard:
             self.warn_once('idle', f"This fit changed no weight: its {self.tried} step{'s were all' if self.tried > 1 else ' was'} skipped, "
                            "as the loss or the gradients were not finite. Fit for longer, or call `learn.check_amp()` to see why.")
 
-def _size(t:Tensor, device:torch.device) -> Tensor: return t.detach().as_subclass(Tensor).to(device, torch.float32).abs().mean()
+def _size(t:Tensor, device:torch.device) -> Tensor:
+    "One fp32 number on `device`, which is finite only if all of `t` is"
+    t = (t if type(t) is Tensor else t.as_subclass(Tensor)).detach()
+    return t if not t.ndim and t.dtype is torch.float32 and t.device == device else t.to(device, torch.float32).abs().mean()
 
 def _collapse_message(mode:AMPMode|None, bad_loss:bool, why:str) -> str:
     wider = "`learn.to_bf16()`, " if mode is AMPMode.FP16 else ''

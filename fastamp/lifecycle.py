@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
+from torch import Tensor
 from fastai.callback.core import Callback, event
 from fastai.callback.fp16 import MixedPrecision, ModelToHalf, NonNativeMixedPrecision
 from fastai.learner import Learner
@@ -31,6 +32,9 @@ class Plugin(Callback):
     """A callback that can also surround a stage of the loop: 'fit', 'epoch', 'train', 'validate', 'batch', 'backward' or 'step'.
 
     `_around_<stage>(run)` surrounds the stage with its events, and `_inside_<stage>(run)` the work between them."""
+    _stateattrs: tuple[str, ...] = ('_roster',)
+    _roster: Any = None
+    training = property(lambda self: self.learn.training)  # Read at every event, and slow to delegate
     _helpers: tuple = ()  # Callbacks that run with this one, and are not in `learn.cbs`
     def _validate(self, learn:Learner) -> None: "Raise if this cannot be added to `learn`. Nothing has changed yet."
     def _added(self, learn:Learner) -> None: "This is now on `learn`"
@@ -72,7 +76,7 @@ def _remove_cb(original:Callable, learn:Learner, cb:Any) -> Learner:
     if isinstance(cb, Plugin) and learn.cbs.items.count(cb) > 1:  # Given to a fit as well: the later entry goes.
         del learn.cbs.items[max(i for i, other in enumerate(learn.cbs) if other is cb)]
     else: original(learn, cb)
-    if isinstance(cb, Plugin): cb._removed(learn)
+    if isinstance(cb, Plugin): cb.__dict__['_roster'] = None; cb._removed(learn)
     if ours: relink(learn)
     return learn
 
@@ -86,11 +90,39 @@ def _added_cbs(original:Callable, learn:Learner, cbs:Any) -> Iterator[None]:
         if isinstance(cb, Plugin): cb._validate(learn)
     with original(learn, cbs): yield
 
-# %% ../nbs/api/20_lifecycle.ipynb #d814c513
-def _may_answer(cb:Callback, name:str) -> bool:
-    cls, attrs = type(cb), vars(cb)
-    ordinary = cls.__call__ is Callback.__call__ and cls.__getattr__ is GetAttr.__getattr__ and cb._default == 'learn'
-    return name in attrs or hasattr(cls, name) or not ordinary
+# %% ../nbs/api/20_lifecycle.ipynb #66f48600
+_BETWEEN_BATCHES = {name for name in Callback._methods if name.endswith(('create', 'fit', 'epoch', 'train', 'validate'))}
+
+def _class_may_answer(cb:Callback, name:str) -> bool:
+    cls = type(cb)
+    return hasattr(cls, name) or cls.__call__ is not Callback.__call__ or cls.__getattr__ is not GetAttr.__getattr__ or cb._default != 'learn'
+
+class _Roster:
+    "Who answers each event and surrounds each stage. It stands until `learn.cbs` changes, or the batches end."
+    def __init__(self, learn:Learner):
+        self.cbs, self.active = list(learn.cbs.items), active_cbs(learn) or []
+        self.events: dict[str, list] = {}
+        self.stages: dict[str, list] = {}
+
+    def answering(self, learn:Learner, name:str) -> list[tuple[Callback, bool]]:
+        if name not in self.events:
+            # Every callback switches itself back on after a fit, and inherits events that the learner or the model has.
+            everyone = name == 'after_fit' or any(name in vars(o) or hasattr(type(o), name) for o in (learn, learn.model))
+            self.events[name] = [(cb, everyone or _class_may_answer(cb, name)) for cb in self.active]
+        return self.events[name]
+
+    def surrounding(self, method:str) -> list[Plugin]:
+        if method not in self.stages: self.stages[method] = [cb for cb in reversed(self.active) if isinstance(cb, Plugin) and hasattr(type(cb), method)]
+        return self.stages[method]
+
+def _roster(learn:Learner, anew:bool=False) -> _Roster|None:
+    "`None` if the learner has no plugin. The first plugin holds it."
+    cbs = learn.cbs.items
+    for cb in cbs:
+        if not isinstance(cb, Plugin): continue
+        if anew or cb._roster is None or cb._roster.cbs != cbs: cb.__dict__['_roster'] = _Roster(learn)
+        return cb._roster
+    return None
 
 @wraps_method('__call__')
 def _call(original:Callable, learn:Learner, event_name:Any) -> None:
@@ -99,13 +131,19 @@ def _call(original:Callable, learn:Learner, event_name:Any) -> None:
 
 @wraps_method('_call_one')
 def _call_one(original:Callable, learn:Learner, name:str) -> None:
-    if (cbs := active_cbs(learn)) is None or not hasattr(event, name): return original(learn, name)
-    # Every callback switches itself back on after a fit, and inherits events that the learner or the model has.
-    everyone = name == 'after_fit' or any(name in vars(o) or hasattr(type(o), name) for o in (learn, learn.model))
-    roster = list(learn.cbs.items)
-    for cb in cbs:
-        if learn.cbs.items != roster and isinstance(cb, (Plugin, *PRECISIONS)) and cb not in (active_cbs(learn) or ()): continue  # Just replaced
-        if everyone or _may_answer(cb, name): cb(name)
+    if (roster := _roster(learn, name in _BETWEEN_BATCHES)) is None or not hasattr(event, name): return original(learn, name)
+    for cb, answers in roster.answering(learn, name):
+        if not (answers or name in cb.__dict__): continue
+        if learn.cbs.items != roster.cbs and isinstance(cb, (Plugin, *PRECISIONS)) and cb not in (active_cbs(learn) or ()): continue  # Just replaced
+        cb(name)
+
+@wraps_method('_set_device')
+def _set_device(original:Callable, learn:Learner, batch:Any) -> Any:
+    "fastai rebuilds every batch, and looks for a GPU, even if there is nothing to move"
+    if type(batch) is tuple and _roster(learn):
+        device = next(learn.model.parameters()).device
+        if all(isinstance(t, Tensor) and t.device == device for t in batch): return batch
+    return original(learn, batch)
 
 # %% ../nbs/api/20_lifecycle.ipynb #3ca1db85
 def run_stage(
@@ -115,12 +153,13 @@ def run_stage(
     with_events:Callable[[Callable], Any] # Fires the stage's events, and runs the work that it is given between them
 ) -> Any:
     "Run one stage of the loop inside the learner's plugins. The lowest `order` is outermost."
-    plugins = [cb for cb in reversed(active_cbs(learn) or ()) if isinstance(cb, Plugin) and cb.run]
-    def wrapped(f:Callable, method:str) -> Callable:
-        for cb in plugins:
-            if hasattr(type(cb), method): f = partial(getattr(cb, method), f)
-        return f
-    return wrapped(partial(with_events, wrapped(work, '_inside_' + stage)), '_around_' + stage)()
+    if (roster := _roster(learn)) is None: return with_events(work)
+    for cb in roster.surrounding(method := '_inside_' + stage):
+        if cb.run: work = partial(getattr(cb, method), work)
+    run = partial(with_events, work)
+    for cb in roster.surrounding(method := '_around_' + stage):
+        if cb.run: run = partial(getattr(cb, method), run)
+    return run()
 
 @wraps_method('_with_events')
 def _with_events(original:Callable, learn:Learner, f:Callable, event_type:str, ex:type, final:Callable=noop) -> None:

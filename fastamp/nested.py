@@ -50,9 +50,11 @@ def map_tensors(
     changed = {k: v for k, v in mapped.items() if v is not parts[k]}
     return _rebuilt(x, parts, changed) if changed else x
 
+def _widen(t:Tensor) -> Tensor: return t.float() if is_16bit(t) else t
+
 def to_fp32(x:Any, objects:bool=False) -> Any:
     "`x` with its 16-bit tensors widened"
-    return map_tensors(lambda t: t.float() if is_16bit(t) else t, x, objects)
+    return _widen(x) if isinstance(x, Tensor) else map_tensors(_widen, x, objects)
 
 # %% ../nbs/api/04_nested.ipynb #0669cf04
 def floats(x:Any, objects:bool=False) -> list[Tensor]:

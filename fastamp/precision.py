@@ -40,7 +40,7 @@ def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
 # %% ../nbs/api/40_precision.ipynb #9c3df2b0
 class _Guarded(Plugin):
     "Gives `MixedPrecision` a `Guard` for each fit, and ends it however the fit ends"
-    _stateattrs = ('_guard', '_fitting', '_helpers')
+    _stateattrs = ('_roster', '_guard', '_fitting', '_helpers')
     _guard: Guard|None = None
     _fitting, _names = False, list[str]()
 

@@ -224,7 +224,7 @@ class Probe(ExitStack):
             grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in m.parameters(recurse=False) if p.grad is not None]
             if not (peaks := [(g.ndim > 1, Span.of(g).peak/scale) for g in floats(grads)]): continue
             t.weight_grads[name] = max(peaks)[1]  # A matrix's, if there is one: a bias may rightly get no gradient.
-        t.finite_grads = bool(grad_norm({p for m in self.modules.values() for p in m.parameters(recurse=False)}, self.scope.device).isfinite())
+        t.finite_grads = math.isfinite(grad_norm({p for m in self.modules.values() for p in m.parameters(recurse=False)}, self.scope.device))
 
     def _note(self, name:str, side:str, x:Any) -> list[Span]:
         self.calls[name, side] += 1

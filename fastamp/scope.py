@@ -20,17 +20,17 @@ from .modes import AMPMode, is_16bit
 from .nested import to_fp32
 from .widen import widened
 
-# %% ../nbs/api/06_scope.ipynb #313c5602
-@contextmanager
-def shadowed(attrs:dict, **values:Any) -> Iterator[None]:
+# %% ../nbs/api/06_scope.ipynb #5e45f030
+class shadowed:
     "Put `values` in `attrs`, usually `vars(obj)`, for the length of a block"
-    old = {k: attrs[k] for k in values if k in attrs}
-    try:
-        attrs.update(values)
-        yield
-    finally:
-        for k in values.keys() - old.keys(): attrs.pop(k, None)
-        attrs.update(old)
+    def __init__(self, attrs:dict, **values:Any): self.attrs, self.values = attrs, values
+    def __enter__(self) -> None:
+        self.old = {k: self.attrs[k] for k in self.values if k in self.attrs}
+        self.attrs.update(self.values)
+    def __exit__(self, *exc:object) -> None:
+        for k in self.values:
+            if k in self.old: self.attrs[k] = self.old[k]
+            else: self.attrs.pop(k, None)
 
 # %% ../nbs/api/06_scope.ipynb #1703d8ac
 def narrow_weights(module:nn.Module) -> list[tuple[dict, str]]:
@@ -81,6 +81,7 @@ class Scope:
     def __init__(self, model:nn.Module, mode:AMPMode|None, keep:Iterable[nn.Module]=(), autocast_kwargs:dict|None=None):
         self.device, self.mode, self.autocast_kwargs = model_device(model), mode, autocast_kwargs or {}
         self.kernels = kernels(self.device, mode) if mode else 'native'
+        self.scripted = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
         self.keep = {m: bool(narrow_weights(m)) for outer in (keep if mode else [model]*bool(narrow_weights(model))) for m in _with_children(outer)}
 
     def autocast(self) -> torch.autocast:
@@ -91,6 +92,7 @@ class Scope:
     def install(self, stack:ExitStack) -> None:
         "Put the kernels and fp32 modules in place until `stack` closes. Backward needs them too, since checkpointing reruns forward."
         if self.kernels == 'widened': stack.enter_context(widened())
+        if self.scripted: stack.enter_context(torch.jit.optimized_execution(False))  # It would reuse a graph made for the other mode.
         stack.callback(torch.clear_autocast_cache)  # Under a user's outer autocast, torch would keep casts of the old weights.
         for m, is_narrow in self.keep.items(): stack.enter_context(_in_fp32(m, self.device.type, is_narrow))
 

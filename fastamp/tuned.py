@@ -7,7 +7,7 @@ __all__ = ['cuda_flags', 'is_compiled', 'Tuned']
 
 # %% ../nbs/api/33_tuned.ipynb #76ddb35d
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import count
 from types import FunctionType
 from typing import Any
@@ -57,7 +57,7 @@ def _compiled(model:nn.Module, mode:bool|str, failed:Callable[[Exception], None]
 
 class Tuned(Plugin):
     "Added by `to_fast`, as `learn.tuned`. To undo it, remove it."
-    order, _stateattrs = 8, ('_forward',)
+    order, _stateattrs = 8, ('_roster', '_forward')
     _forward: tuple[nn.Module, Callable]|None = None
     def __init__(self, compile:bool|str=False, tf32:bool|None=None, autotune:bool=False): self.compile, self.tf32, self.autotune = compile, tf32, autotune
     def _added(self, learn:Any) -> None: record_of(learn, adopt=True)
@@ -67,17 +67,15 @@ class Tuned(Plugin):
     _around_validate = _around_train
 
     def _inside_batch(self, run:Callable) -> None:
-        with ExitStack() as stack:
-            if self.learn.training: stack.enter_context(fused(self.learn.opt))
-            if self.compile:
-                model = unwrap(self.learn.model)
-                if self._forward is None or self._forward[0] is not model:
-                    self._forward = model, _compiled(model, self.compile, self._failed)
-                if self._uses_graphs(): torch.compiler.cudagraph_mark_step_begin()
-                # `DataParallel`'s replicas, and a model whose `forward` is already replaced, cannot use it.
-                if 'forward' not in vars(model) and not isinstance(self.learn.model, nn.DataParallel):
-                    stack.enter_context(shadowed(vars(model), forward=self._forward[1]))
-            run()
+        with fused(self.learn.opt) if self.learn.training else nullcontext(), self._compiling() if self.compile else nullcontext(): run()
+
+    def _compiling(self) -> AbstractContextManager:
+        model = unwrap(self.learn.model)
+        # `DataParallel`'s replicas, and a model whose `forward` is already replaced, cannot use it.
+        if 'forward' in vars(model) or isinstance(self.learn.model, nn.DataParallel): return nullcontext()
+        if self._forward is None or self._forward[0] is not model: self._forward = model, _compiled(model, self.compile, self._failed)
+        if self._uses_graphs(): torch.compiler.cudagraph_mark_step_begin()
+        return shadowed(vars(model), forward=self._forward[1])
 
     def _failed(self, error:Exception) -> None:
         self.compile, self._failure = False, one_line(error)

@@ -12,29 +12,28 @@ from contextlib import contextmanager
 from typing import Any
 import torch
 from torch import Tensor
-from .modes import is_16bit
+from .nested import to_fp32
 
 # %% ../nbs/api/03_widen.ipynb #b27d6830
 _ATTENTION = '_scaled_dot_product_flash_attention_for_cpu'
 _OPS = ('mm', 'mm.out', 'addmm', 'addmm.out', 'bmm', 'bmm.out', 'baddbmm', 'baddbmm.out', 'addbmm', 'mv', '_addmm_activation',
         'convolution', 'convolution_backward', _ATTENTION, _ATTENTION + '_backward', 'mkldnn_rnn_layer', 'mkldnn_rnn_layer_backward')
+_NARROW = torch.float16, torch.bfloat16
 _KEY = 'BackendSelect'  # Below autograd and autocast, and torch has no kernel there for these operators.
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-def _wide(x:Any) -> Any: return x.float() if isinstance(x, Tensor) and is_16bit(x) else x
 
 def _kernel(name:str) -> Callable:
     packet, _, overload = name.partition('.')
     op, functional = (getattr(getattr(torch.ops.aten, packet), o) for o in (overload or 'default', 'default'))
     def kernel(keys:Any, first:Tensor, *args:Any, **kwargs:Any) -> Any:
-        keys = keys & _BELOW
-        if not (is_16bit(first) and first.is_cpu): return op.redispatch(keys, first, *args, **kwargs)
-        out = kwargs.pop('out', None)
-        res = functional.redispatch(keys, first.float(), *map(_wide, args), **{k: _wide(v) for k, v in kwargs.items()})
+        keys, dtype, out = keys & _BELOW, first.dtype, None
+        if dtype not in _NARROW or not first.is_cpu: return op.redispatch(keys, first, *args, **kwargs)
+        if kwargs: out, kwargs = kwargs.pop('out', None), to_fp32(kwargs)
+        res = functional.redispatch(keys, first.float(), *[x.float() if isinstance(x, Tensor) and x.dtype is dtype else x for x in args], **kwargs)
         if out is not None: return (out if out.shape == res.shape else out.resize_(res.shape)).copy_(res)
-        if isinstance(res, Tensor): return res.to(first.dtype)
-        if name == _ATTENTION: return res[0].to(first.dtype), res[1]  # The logsumexp is fp32 in every mode.
-        return tuple(t.to(first.dtype) if t is not None and t.is_floating_point() else t for t in res)
+        if isinstance(res, Tensor): return res.to(dtype=dtype)
+        if name == _ATTENTION: return res[0].to(dtype=dtype), res[1]  # The logsumexp is fp32 in every mode.
+        return tuple(t.to(dtype=dtype) if t is not None and t.is_floating_point() else t for t in res)
     return kernel
 
 # %% ../nbs/api/03_widen.ipynb #7f746310

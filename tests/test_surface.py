@@ -160,7 +160,9 @@ def test_a_second_optimizer_and_complex_weights():
                                trained(lambda o: o, lambda o, opt: opt.step()), rtol=0, atol=1e-3)
 
 
-def test_torchscript(mode, silent):
-    learn, eager = make(lambda: torch.jit.script(mlp())).to_fp16(amp_mode=mode), make().to_fp16(amp_mode=mode)
-    learn.fit(2); eager.fit(2)
-    assert learn.final_record[1] == pytest.approx(eager.final_record[1], rel=.1) and learn.amp_report().check == 'safe'
+def test_torchscript(silent):
+    learn, eager = make(lambda: torch.jit.script(mlp())), make()
+    for mode in 'fp16', 'bf16':
+        learn.to_fp16(amp_mode=mode).fit(2); eager.to_fp16(amp_mode=mode).fit(2)
+        assert_same(state(learn), state(eager))
+        assert learn.amp_report().check == 'safe'
