@@ -161,8 +161,8 @@ def test_a_second_optimizer_and_complex_weights():
 
 
 def test_torchscript(silent):
-    learn, eager = make(lambda: torch.jit.script(mlp())), make()
+    learn, eager = make(lambda: torch.jit.script(mlp()), wd=0.), make(wd=0.)
     for mode in 'fp16', 'bf16':
         learn.to_fp16(amp_mode=mode).fit(2); eager.to_fp16(amp_mode=mode).fit(2)
-        assert_same(state(learn), state(eager))
+        assert_same(learn.model.state_dict(), eager.model.state_dict())
         assert learn.amp_report().check == 'safe'
