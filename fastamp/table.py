@@ -30,7 +30,7 @@ class Table:
     def _repr_html_(self) -> str:
         def row(cells:list[str], tag:str) -> str: return '<tr>' + ''.join(f'<{tag} style="text-align:left">{escape(c)}</{tag}>' for c in cells) + '</tr>'
         table = f"<table><thead>{row(self.header, 'th')}</thead><tbody>{''.join(row(r, 'td') for r in self.rows)}</tbody></table>" if self.rows else ''
-        return f'<p><b>{escape(self.title)}</b></p>{table}' + ''.join(f'<p>{escape(n)}</p>' for n in self.notes)
+        return f'<p><b>{escape(self.title)}</b></p>{table}' + ''.join('<p>' + re.sub('`([^`]+)`', r'<code>\1</code>', escape(n)) + '</p>' for n in self.notes)
 
     def to_markdown(self) -> str:
         rows = ['| ' + ' | '.join(map(_markdown, row)) + ' |' for row in (self.header, ['---']*len(self.header), *self.rows)]

@@ -7,6 +7,8 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    code-overflow: wrap
+    grid: {body-width: 1000px, margin-width: 170px}
 
 website:
   title: fastamp
