@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from torch import Tensor
 from fastcore.basics import noop
+from .alerts import warn
 from .ledger import record_of
 from .modes import AMPMode, is_16bit
 from .ranks import Ranks
@@ -28,9 +29,11 @@ class Plan:
         self.scope = Scope(learn.model, mode, policy.kept().values(), autocast_kwargs)
         self.rollback, self.ranks, self.params = Rollback(all_modules(learn)), Ranks.of(learn.model), all_params(learn)
         self.unchecked, self.noted = bool(mode and policy.check) and not policy.is_checked(), False
-        if learn.training and mode is AMPMode.FP16 and any(p.requires_grad and is_16bit(p) for p in self.params):
-            raise ValueError("The model has 16-bit trainable weights, whose updates fp16 training would lose. "
-                             "Call `learn.model.float()`: mixed precision keeps the weights in fp32 and casts them as it goes.")
+        if learn.training and mode and any(p.requires_grad and is_16bit(p) for p in self.params):
+            message = ("The model has 16-bit trainable weights, which lose small updates. "
+                       "Call `learn.model.float()`: mixed precision keeps the weights in fp32 and casts them as it goes.")
+            if mode is AMPMode.FP16: raise ValueError(message)
+            warn(message)
 
 class Batch:
     "One batch in flight. A callback may predict in the middle of it, so batches nest."

@@ -107,7 +107,7 @@ class Search:
         for i in range(12):  # Kernels are chosen, graphs recorded and the loss scale found in the first steps.
             last = self.step()
             if i >= (0 if setup.times else 3 if setup.compile else 1) and not self.ranks.any(vars(setup.cbs[-1]).get('skipped')): break
-        else: raise FloatingPointError('every step is skipped, as the loss or the gradients are not finite')
+        else: raise FloatingPointError('every step is skipped, as the loss or the gradients are not finite; `learn.check_amp()` says why')
         n = min(50, math.ceil(.1/max(self.ranks.gather(last))))
         return median(self.step() for _ in range(n))
 

@@ -103,6 +103,7 @@ def test_16_bit_weights():
     learn = make().to_fp16()
     learn.model.half()
     with pytest.raises(ValueError, match=r'\.float\(\)'): learn.fit(1)
+    with pytest.warns(UserWarning, match=r'\.float\(\)'): make(lambda: mlp().bfloat16()).to_bf16().fit(1)
     learn.model.float()[0].half().requires_grad_(False)
     learn.fit(1, reset_opt=True)
     assert learn.amp_report().steps > learn.amp_report().skipped
