@@ -2,22 +2,38 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 NB ?= $(wildcard nbs/*/*.ipynb)
+MARK ?= pretrained or not pretrained
+PYTEST = $(BIN)/python -m pytest -n 2 --dist worksteal -q
+QUICK = check faults fused layout numbers repair report saving surface training
 
-.PHONY: demo test bench gpu export outputs docs
+.PHONY: demo test quick lint bench gpu wheels export outputs docs
 
 demo: $(VENV)/.base
 	$(BIN)/python -m fastamp.demo
 
-test: $(VENV)/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	$(BIN)/python -m pytest -n 2 --dist worksteal -q
+
+test: lint
+	$(PYTEST) -m 'not cuda and ($(MARK))'
+	@if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(PYTEST) -m 'cuda and ($(MARK))'; \
+	elif PYTHONPATH=tests $(BIN)/python -c 'import fakecuda'; then PYTHONPATH=tests $(PYTEST) -p fakecuda -m 'cuda and ($(MARK))'; \
+	else echo "The CUDA tests did not run: there is no GPU, and the stand-in needs g++ and PyPI's Linux build of torch."; test -z "$(REQUIRE_CUDA)"; fi
+
+quick: lint
+	$(PYTEST) -m 'not cuda' -k 'not widened' $(QUICK:%=tests/test_%.py)
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 gpu: $(VENV)/.dev $(VENV)/.bench
 	PYTHON=$(BIN)/python bash benchmarks/gpu.sh
+
+# What fastai needs beyond torch, torchvision and the usual scientific packages, for a machine with no network
+wheels: | $(BIN)/python
+	$(BIN)/python -m pip download --no-deps --only-binary=:all: --python-version $(or $(FOR_PYTHON),3.12) -d .whl 'fastai>=2.8.12,<2.9' fastcore \
+		fastdownload fastprogress fasttransform plum-dispatch beartype python-fasthtml starlette itsdangerous python-multipart
 
 export: $(VENV)/.dev
 	$(BIN)/nbdev-export

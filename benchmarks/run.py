@@ -20,19 +20,20 @@ BASE, FAST, TUNED_LOOP = 'fastai fp32', 'fastamp to_fast', 'bare loop, tuned'
 TURN = .1  # Seconds of steps
 
 
-def main_sides(device, budget):
+def main_sides(device, args):
     def fastai(prepare): return partial(Fastai, prepare=prepare)
+    search = dict(compile=False, budget=args.budget/8) if args.no_compile else dict(budget=args.budget)
     sides = {BASE: fastai(lambda o: o), 'fastai bf16': fastai(lambda o: o.add_cb(theirs.MixedPrecision('bf16'))),
              'fastai fp16': fastai(lambda o: o.add_cb(theirs.MixedPrecision('fp16'))),
              'fastamp bf16': fastai(lambda o: o.to_bf16()), 'fastamp fp16': fastai(lambda o: o.to_fp16()),
-             FAST: fastai(lambda o: o.to_fast(budget=budget, verbose=False)), 'Lightning bf16-mixed': Lightning, 'bare loop, fp32': Bare}
-    return sides | ({TUNED_LOOP: partial(Bare, tuned=True)} if device.type == 'cuda' else {})
+             FAST: fastai(lambda o: o.to_fast(**search, verbose=False)), 'Lightning bf16-mixed': Lightning, 'bare loop, fp32': Bare}
+    return sides | ({TUNED_LOOP: partial(Bare, tuned=True)} if device.type == 'cuda' and not args.no_compile else {})
 
 
-def candidates(x):
+def candidates(x, args):
     "The set-ups that `to_fast` chooses from, to be timed again"
     setups = [(mode, last, False) for mode in ('fp32', 'bf16', 'fp16') for last in (False, True)[:1 + (x.ndim == 4)]]
-    if x.is_cuda: setups += [('bf16', x.ndim == 4, how) for how in (True, 'reduce-overhead')]
+    if x.is_cuda and not args.no_compile: setups += [('bf16', x.ndim == 4, how) for how in (True, 'reduce-overhead')]
     return {setup: partial(Fastai, prepare=lambda o, setup=setup: o.to_fast(*setup, tf32=x.is_cuda)) for setup in setups}
 
 
@@ -52,7 +53,7 @@ def check_seconds(side):
 def measure(make_model, x, args):
     "Each side's step time in every round, its memory, and some facts about fastamp's"
     sides, times, counts = {}, {}, {}
-    for name, make in (main_sides(x.device, args.budget) | candidates(x)).items():
+    for name, make in (main_sides(x.device, args) | candidates(x, args)).items():
         if name == 'Lightning bf16-mixed' and args.no_lightning: continue
         torch.manual_seed(0)
         sides[name], times[name] = make(make_model(), x), []
@@ -86,7 +87,7 @@ def tables(results, device):
     more = [['to_fast chose', *(r['chosen'] for r in results.values()), ''], row('to_fast over its best candidate', [r['over_best'] for r in results.values()])]
     if device.type == 'cuda':
         pairs = ('fastamp bf16', 'fastai bf16'), ('fastamp fp16', 'fastai fp16'), (FAST, 'fastai bf16'), (FAST, TUNED_LOOP)
-        more += [row(f'{a} over {b}', over(a, b)) for a, b in pairs]
+        more += [row(f'{a} over {b}', over(a, b)) for a, b in pairs if b in names]
     more.append(['rounds', *(len(r['times'][BASE]) for r in results.values()), ''])
     more.append(['first-batch check, in steps', *(f"{r['check']:.1f}" for r in results.values()), ''])
     return [Table(f"Step time over {BASE}", ['', *loads, 'geometric mean'], speed), Table('Further figures', ['', *loads, 'geometric mean'], more),
@@ -99,10 +100,12 @@ def main():
     parser.add_argument('--budget', type=float, default=60, help="for to_fast's search")
     parser.add_argument('--only', nargs='+', metavar='WORKLOAD')
     parser.add_argument('--no-lightning', action='store_true', help='it takes minutes on a CPU without 16-bit arithmetic')
+    parser.add_argument('--no-compile', action='store_true', help='leave out all that compiles, and shorten the search')
+    parser.add_argument('--small', action='store_true', help="the CPU's workloads, on any device")
     parser.add_argument('--out', type=Path, help='also write the tables to this Markdown file')
     args, device, results = parser.parse_args(), default_device(), {}
     warnings.simplefilter('ignore')
-    loads = workloads(device)
+    loads = workloads(args.small or device.type == 'cpu')
     if unknown := set(args.only or ()) - set(loads): parser.error(f"no workload {', '.join(unknown)}; there are {', '.join(loads)}")
     versions = ', '.join(f'{p} {version(p)}' for p in ('torch', 'fastai', 'lightning'))
     header = f'{describe(device)} {os.cpu_count()} CPU cores. Python {sys.version.split()[0]}, {versions}.'

@@ -15,10 +15,10 @@ class Encoder(nn.Module):
 def mlp(a, b): return nn.Sequential(nn.Linear(784, a), nn.ReLU(), nn.Linear(a, b), nn.ReLU(), nn.Linear(b, 10))
 
 
-def workloads(device):
+def workloads(small):
     "For each name, a function that makes the model, and its input"
     torch.manual_seed(0)
-    if device.type == 'cpu': return {
+    if small: return {
         'ResNet-18': (lambda: resnet18(num_classes=10), torch.randn(32, 3, 32, 32)),
         'MobileNetV2': (lambda: mobilenet_v2(num_classes=10), torch.randn(16, 3, 64, 64)),
         'Transformer': (lambda: Encoder(256, 4), torch.randint(1000, (16, 64))),

@@ -5,38 +5,23 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/45_batchsize.ipynb #568a7e08
+# %% ../nbs/api/45_batchsize.ipynb #d0625165
 import gc, math, warnings
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
 import torch
-from torch import Tensor
 from fastai.learner import Learner
 from fastcore.basics import patch
 from .alerts import warn
-from .hardware import model_device
+from .hardware import model_device, out_of_memory
 from .lifecycle import PRECISIONS, active_cbs
-from .loader import survey, tensors_in
+from .loader import survey
 from .memory import in_units, peak_bytes
-from .nested import floats, map_tensors
+from .nested import count_items, floats, map_tensors, pick_items
 from .precision import MixedPrecision
 from .ranks import Ranks
 from .trial import all_params, free_batch, is_distributed, play_batch, rehearse, shaping_cbs, trial
-from .tuned import Tuned
-
-# %% ../nbs/api/45_batchsize.ipynb #6b77f100
-def _resized(x:Any, old:int, new:int) -> Any:
-    if isinstance(x, Tensor): return x[torch.arange(new, device=x.device) % old] if x.ndim and len(x) == old else x
-    if isinstance(x, (list, tuple)) and len(x) == old and all(isinstance(o, (str, int, float)) for o in x): return type(x)(x[i % old] for i in range(new))
-    if type(x) in (list, tuple): return type(x)(_resized(o, old, new) for o in x)
-    if type(x) is dict: return {k: _resized(v, old, new) for k, v in x.items()}
-    return map_tensors(lambda t: _resized(t, old, new), x)
-
-def _items_in(batch:Any) -> int:
-    sizes = [len(t) for t in tensors_in(batch) if t.ndim]
-    if not sizes: raise ValueError("`bs_find` needs a batch with tensors whose first dimension is the batch size.")
-    return sizes[0]
+from .tuned import Tuned, apart_from_autotuning
 
 # %% ../nbs/api/45_batchsize.ipynb #1b505aaa
 def largest_fit(
@@ -87,7 +72,7 @@ def _step_cbs(learn:Learner) -> list:
     cbs = [cb for cb in active_cbs(learn) or learn.cbs if isinstance(cb, PRECISIONS)]
     return shaping_cbs(learn) + cbs + [Tuned()]*('tuned' in vars(learn))
 
-# %% ../nbs/api/45_batchsize.ipynb #0f6e9768
+# %% ../nbs/api/45_batchsize.ipynb #33a1d755
 @patch
 def bs_find(self:Learner,
     max_memory:float|None=None, # The budget in bytes, weights and optimizer state included. Required on the CPU.
@@ -98,14 +83,14 @@ def bs_find(self:Learner,
         raise ValueError(f"`max_memory` must be a positive number of bytes, such as `4*2**30`, not {max_memory!r}.")
     if not (isinstance(fraction, Real) and 0 < fraction <= 1): raise ValueError(f"`fraction` must be above 0 and at most 1, not {fraction!r}.")
     ranks = Ranks.world() if is_distributed(self) else Ranks()
-    with trial(self, steps=True), torch.enable_grad(), warnings.catch_warnings():
+    with trial(self, steps=True), torch.enable_grad(), apart_from_autotuning(), warnings.catch_warnings():
         warnings.simplefilter('ignore')
         device, cbs = model_device(self.model), _step_cbs(self)
         budget, seen = _budget(self, device, max_memory, fraction), survey(self, seconds=5)
-        size = _items_in(seen.largest)
+        if not (size := count_items(seen.largest)): raise ValueError("`bs_find` needs a batch with tensors whose first dimension is the batch size.")
 
         def step(n:int) -> None:
-            try: play_batch(self, _resized(seen.largest, size, n))
+            try: play_batch(self, map_tensors(torch.clone, pick_items(seen.largest, size, range(n))) if n <= size else pick_items(seen.largest, size, range(n)))
             finally: free_batch(self)
 
         def measure(n:int) -> float:
@@ -118,7 +103,7 @@ def bs_find(self:Learner,
         def need(n:int) -> float:
             try: return rehearse(self, cbs, lambda: measure(n))
             except RuntimeError as e:
-                if not (isinstance(e, torch.OutOfMemoryError) or "can't allocate memory" in str(e)): raise
+                if not out_of_memory(e, ran_smaller=n > 2): raise
             gc.collect()
             if device.type != 'cpu': torch.get_device_module(device).empty_cache()
             return math.inf

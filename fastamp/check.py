@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AMPCheck']
 
-# %% ../nbs/api/42_check.ipynb #a7967cef
+# %% ../nbs/api/42_check.ipynb #a962f2ce
 from typing import Any
 import torch
 from fastai.learner import Learner
@@ -19,6 +19,7 @@ from .precision import MixedPrecision, present_options
 from .ranks import Ranks
 from .table import Table
 from .trial import is_distributed, play_batch, rehearse, shaping_cbs, training_batches, trial
+from .tuned import apart_from_autotuning, cuda_flags
 from .policy import Policy
 
 # %% ../nbs/api/42_check.ipynb #2473ef1b
@@ -61,7 +62,7 @@ def examine(policy:Policy, batch:Any, ranks:Ranks) -> Verdict:
     if not verdicts: raise RuntimeError("A callback cancelled the first training batch, so there was nothing to check. Remove it for this call.")
     return verdicts[0]
 
-# %% ../nbs/api/42_check.ipynb #8b808c9c
+# %% ../nbs/api/42_check.ipynb #39ddaac7
 @patch
 def check_amp(self:Learner,
     amp_mode:Any=None, # By default the learner's mode, or fp16 if it has none
@@ -69,7 +70,7 @@ def check_amp(self:Learner,
 ) -> AMPCheck:
     "Run one training batch forward and backward in 16 bits, and say what goes wrong. It leaves no trace."
     policy = policy_for(self, AMPMode(present_options(self).get('amp_mode', 'fp16') if amp_mode is None else amp_mode))
-    with trial(self), torch.enable_grad():
+    with trial(self), torch.enable_grad(), cuda_flags(None, 'tuned' in vars(self) and self.tuned.autotune), apart_from_autotuning():
         result = AMPCheck(examine(policy, next(training_batches(self, 1)), Ranks.world() if is_distributed(self) else Ranks()), policy)
     if verbose: result._table.show()
     return result

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/24_checkpoint.ipynb #b91dce22
+# %% ../nbs/api/24_checkpoint.ipynb #c38f8345
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
@@ -19,8 +19,9 @@ from .formats import contiguous, is_channels_last, match_state, set_layout
 from .ledger import readable, record_of
 from .lifecycle import Plugin, relink, wraps_method
 from .scope import shadowed
+from .trial import fit_device, is_distributed
 
-# %% ../nbs/api/24_checkpoint.ipynb #7686592e
+# %% ../nbs/api/24_checkpoint.ipynb #0ce2e3f5
 _written: WeakKeyDictionary = WeakKeyDictionary()  # The files that each learner has saved, as `SaveModelCallback` does before it loads one
 
 @wraps_method('save')
@@ -39,6 +40,7 @@ def _save(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
 @wraps_method('load', TextLearner)  # It does not call `Learner.load`.
 def _load(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -> Any:
     if learn.opt is None: learn.create_opt()
+    if is_distributed(learn) and not args and kwargs.get('device') is None: kwargs['device'] = fit_device(learn)
     load_state, found = learn.opt.load_state_dict, []
     def load_state_dict(state:dict) -> Any:
         if 'fastamp' in state: found.append(state.pop('fastamp'))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['digits_learner', 'activation_bytes', 'main']
 
-# %% ../nbs/api/47_demo.ipynb #0e44ed48
+# %% ../nbs/api/47_demo.ipynb #9e14b8a1
 import argparse, time
 from statistics import median
 import torch
@@ -18,19 +18,19 @@ from fastai.metrics import accuracy
 from fastai.torch_core import default_device, set_seed
 from sklearn.datasets import load_digits
 from .hardware import describe, kernels, synchronize
+from .layout import ChannelsLast
 from .memory import in_units, saved_bytes
 from .modes import AMPMode
-from .precision import MixedPrecision
 from .table import Table
 from .trial import play_batch, rehearse, training_batches, trial
 
-# %% ../nbs/api/47_demo.ipynb #0fc84a2f
-def digits_learner(width:int=32) -> Learner:
+# %% ../nbs/api/47_demo.ipynb #5388a8dc
+def digits_learner(width:int=32, device:torch.device|str|None=None) -> Learner:
     "A convolutional network on scikit-learn's 1,797 digits, a fifth of them held out. Every call starts from the same weights."
     set_seed(0)
     digits = load_digits()
     items = list(zip(torch.tensor(digits.images, dtype=torch.float32)[:, None]/8 - 1, torch.tensor(digits.target)))
-    dls = DataLoaders.from_dsets([o for i, o in enumerate(items) if i % 5], items[::5], bs=64, num_workers=0, device=default_device())
+    dls = DataLoaders.from_dsets([o for i, o in enumerate(items) if i % 5], items[::5], bs=64, num_workers=0, device=torch.device(device or default_device()))
     def block(n_in:int, n_out:int, stride:int=1) -> nn.Module:
         return nn.Sequential(nn.Conv2d(n_in, n_out, 3, stride, 1, bias=False), nn.BatchNorm2d(n_out), nn.ReLU())
     model = nn.Sequential(block(1, width), block(width, width), block(width, 2*width, 2), block(2*width, 2*width),
@@ -55,17 +55,22 @@ def activation_bytes(learn:Learner) -> int:
 def main(argv:list[str]|None=None) -> None:
     parser = argparse.ArgumentParser('python -m fastamp.demo', description='Train a small network on handwritten digits in fp32, bf16 and fp16.')
     parser.add_argument('--epochs', type=int, default=12, help='for each precision (default: %(default)s)')
-    if (epochs := parser.parse_args(argv).epochs) < 1: parser.error('--epochs must be at least 1')
-    device, rows = default_device(), []
+    parser.add_argument('--device', type=torch.device, default=default_device(), help='such as cpu or cuda (default: %(default)s)')
+    args, rows = parser.parse_args(argv), []
+    if args.epochs < 1: parser.error('--epochs must be at least 1')
+    device = args.device
+    if device.type != 'cpu' and device.type != default_device(None).type: parser.error(f'torch finds no {device.type} device')
     for mode in (None, *(m for m in (AMPMode.BF16, AMPMode.FP16) if kernels(device, m))):
         print(f"\nTraining in {mode or 'fp32'}")
-        learn, watch = digits_learner(), _Stopwatch()
-        if mode: learn.add_cb(MixedPrecision(mode))
-        learn.fit_one_cycle(epochs, 1e-2, cbs=watch)
-        rows.append([mode or 'fp32', f'{learn.final_record[-1]:.1%}', f'{median(watch.seconds)*1e3:.1f} ms', in_units(activation_bytes(learn))])
+        learn, watch = digits_learner(device=device), _Stopwatch()
+        if mode: learn.add_cb(ChannelsLast(mode))
+        learn.fit_one_cycle(args.epochs, 1e-2, cbs=watch)
+        ran = learn.amp_report()
+        rows.append([ran.amp_mode, f'{learn.final_record[-1]:.1%}', f'{median(watch.seconds)*1e3:.1f} ms', in_units(activation_bytes(learn)),
+                     ran.layout, ran.check or 'not run'])
     notes = [describe(device)]
     if kernels(device, AMPMode.BF16) == 'widened': notes.append('Where a mode is not native, it gains memory and fidelity to a GPU run, not speed.')
-    print('\n' + repr(Table('Handwritten digits', ['precision', 'accuracy', 'step time', 'activation memory'], rows, notes)))
+    print('\n' + repr(Table('Handwritten digits', ['precision', 'accuracy', 'step time', 'activation memory', 'layout', 'check'], rows, notes)))
 
 # %% ../nbs/api/47_demo.ipynb #d930f4eb
 if __name__ == '__main__': main()

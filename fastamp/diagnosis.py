@@ -5,31 +5,39 @@
 # %% auto #0
 __all__ = ['Case', 'Finding', 'Verdict', 'diagnose']
 
-# %% ../nbs/api/14_diagnosis.ipynb #6ae8044b
-import math
+# %% ../nbs/api/14_diagnosis.ipynb #2f0a9ac0
+import gc, math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
+from .hardware import out_of_memory
 from .modes import AMPMode, is_16bit
 from .names import is_inside, label, named_modules, parent
-from .nested import all_finite, floats
+from .nested import all_finite, count_items, floats, pick_items
 from .probe import FAR_OFF, NEAR_LIMIT, Event, Layer, Mismatch, Probe, Span, Trace
 from .ranks import Ranks
 from .scaling import MAX_SCALE, MIN_SCALE, START_SCALE, search_factor
 
-# %% ../nbs/api/14_diagnosis.ipynb #2da7254e
+# %% ../nbs/api/14_diagnosis.ipynb #d3130b74
 @dataclass
 class Case:
     "A model and one batch"
     model: nn.Module
-    run: Callable[[], tuple[Any, Tensor|None]]  # Computes the prediction, and the loss if there are targets
+    run: Callable[[Any, Any], tuple[Any, Tensor|None]]  # From inputs and targets to the prediction, and the loss if there are targets
     inputs: Any
     targets: Any
     fresh: Callable[[], AbstractContextManager] = nullcontext  # Surrounds each pass, and undoes it
     ranks: Ranks = field(default_factory=Ranks)
+
+    def halves(self) -> list['Case']:
+        "The case on each half of its items. None if a rank has too few."
+        if self.ranks.any((size := count_items(self.inputs)) < 2): return []
+        parts = [pick_items((self.inputs, self.targets), size, part) for part in (range(size//2), range(size//2, size))]
+        return [replace(self, inputs=inputs, targets=targets) for inputs, targets in parts]
 
 class Finding(NamedTuple):
     kind: str  # 'overflow', 'kernel', 'gradient', 'coarse', 'unsupported', or 'fp32' for a fault that fp32 has too
@@ -53,7 +61,7 @@ class Verdict:
         if self.fatal: return f"{'unsafe' if self.needs_fp32 else 'not a matter of precision'}: {self.fatal.reason}"
         return f"safe with {len(self.keep_fp32)} module{'s'*(len(self.keep_fp32) > 1)} in fp32" if self.keep_fp32 else 'safe'
 
-# %% ../nbs/api/14_diagnosis.ipynb #c3719ecc
+# %% ../nbs/api/14_diagnosis.ipynb #e4a9b03b
 def _broken(t:Trace) -> bool:
     if t.error or t.loss is not None: return bool(t.error) or not math.isfinite(t.loss or 0.)
     return not all(Span.of(p).high < math.inf for p in floats(t.pred, objects=True))  # -inf is a fair log-probability.
@@ -75,7 +83,7 @@ def _source(case:Case, exact:Trace) -> Finding:
     def found(module:str|None, where:str) -> Finding: return Finding('fp32', module, f"the first non-finite value {where}, and fp32 has it too")
     events, bad_input, bad_target = exact.events[1:], not all_finite(case.inputs), not all_finite(case.targets)
     end = next((i for i, e in enumerate(events) if e.key[:2] == ('', 'out')), 0)
-    if all_finite(exact.pred): events = events[end + 1:]  # Whatever the model met, it has dealt with. The loss may run parts of it again.
+    if exact.finite_pred: events = events[end + 1:]  # Whatever the model met, it has dealt with. The loss may run parts of it again.
     def first(bad:Callable[[Span], bool]) -> Event|None: return next((e for e in events if any(map(bad, e.spans))), None)
     e = first(lambda s: not s.high < math.inf) or first(lambda s: s.low == -math.inf)
     if e is None or e.owner is None and bad_target: return found(None, 'is in the target' if bad_target else 'comes from the loss')
@@ -113,36 +121,45 @@ def _too_coarse(pred:Any, targets:Any, mode:AMPMode) -> str|None:
                 return f"the output moves in steps of {gap:.3g} in {mode}, too coarse for targets near {size:.4g} that vary by {spread:.3g}"
     return None
 
-# %% ../nbs/api/14_diagnosis.ipynb #1a1ffe1d
+# %% ../nbs/api/14_diagnosis.ipynb #ecfb7ca5
 class _Exam:
     def __init__(self, case:Case, mode:AMPMode, keep:Iterable[str], gradients:bool):
-        self.case, self.mode, self.given, self.gradients = case, mode, list(keep), gradients
+        self.case, self.mode, self.given, self.gradients = case, mode, [n for names in case.ranks.gather(list(keep)) for n in names], gradients
         self.modules, self.any, self.verdict = named_modules(case.model), case.ranks.any, Verdict(mode)
         self.start = START_SCALE if mode is AMPMode.FP16 else 1.
-        self._exact: Trace|None = None
 
     def kept(self, name:str) -> bool: return any(is_inside(name, outer) for outer in (*self.given, *self.verdict.keep_fp32))
 
-    def run(self, mode:AMPMode|None, scale:float, compare:bool=False, reroll:bool=False) -> Trace:
-        keep = [self.modules[n] for n in (*self.given, *self.verdict.keep_fp32)]
-        with self.case.fresh(), torch.set_grad_enabled(self.gradients), Probe(self.case.model, mode, keep, compare) as probe:
+    def run(self, mode:AMPMode|None, scale:float|None, compare:bool=False, reroll:bool=False, case:Case|None=None) -> Trace:
+        "One pass. Without a `scale` it is forward only."
+        case, keep = case or self.case, [self.modules[n] for n in (*self.given, *self.verdict.keep_fp32)]
+        gradients = self.gradients and scale is not None
+        with case.fresh(), torch.set_grad_enabled(gradients), Probe(case.model, mode, keep, compare) as probe:
             if reroll: torch.rand(64, device=probe.scope.device)
-            probe.forward(self.case.run)
+            probe.forward(lambda: case.run(case.inputs, case.targets))
             t = probe.trace
-            self.raise_together(t.error if mode is None or isinstance(t.error, torch.OutOfMemoryError) else None)
-            if self.gradients and not self.any(_broken(t) or t.mismatches or t.slips):
-                try: probe.backward(scale)
+            self.raise_together(t.error if mode is None or out_of_memory(t.error) else None)
+            if gradients and not self.any(_broken(t) or t.mismatches or t.slips):
+                try: probe.backward(scale or 1.)
                 except Exception as e: self.raise_together(e)
                 else: self.raise_together(None)
+        if scale is not None and not compare: t.pred = None
         return t
 
     def raise_together(self, error:Exception|None) -> None:
-        if self.any(error is not None): raise error or RuntimeError('The check failed on another rank.')
+        if not self.any(error is not None): return
+        if self.any(out_of_memory(error)): raise error if error and out_of_memory(error) else torch.OutOfMemoryError('Another rank ran out of memory.')
+        raise error or RuntimeError('The check failed on another rank.')
 
-    @property
+    @cached_property
     def exact(self) -> Trace:
-        if self._exact is None: self._exact = self.run(None, 1.)
-        return self._exact
+        "The gradients in fp32. Half the items at a time need the memory that all need in 16 bits."
+        with suppress(Exception):  # Not every batch can be cut.
+            a, b = (self.run(None, 1., case=half) for half in self.case.halves())
+            if not self.any(_broken(a) or _broken(b)):
+                grads = {n: max(a.weight_grads.get(n, 0.), b.weight_grads.get(n, 0.)) for n in a.weight_grads | b.weight_grads}
+                return replace(b if a.finite_grads else a, weight_grads=grads)
+        return self.run(None, 1.)
 
     def culprit(self, owner:str|None, producer:str|None) -> str|None:
         "The smallest module to keep for a fault in `owner`'s own code. An fp32 result carries the operations after it into fp32."
@@ -154,7 +171,7 @@ class _Exam:
 
     def forward_findings(self, t:Trace) -> Iterator[Finding]:
         mode, limit = self.mode, torch.finfo(self.mode.dtype).max
-        exact = self.exact if self.any(_broken(t)) else None
+        exact = self.run(None, None) if self.any(_broken(t)) else None
         if exact and _broken(exact): yield _source(self.case, exact)
         elif t.mismatches or t.slips:
             yield from (_explain(m, mode) for m in t.mismatches)
@@ -222,7 +239,8 @@ class _Exam:
         for rounds_left in range(32, -1, -1):
             t = self.run(self.mode, self.start, compare=True)
             v.layers = t.layers
-            if not (found := self.shared(self.forward_findings(t))) and self.gradients:
+            found, t.pred = self.shared(self.forward_findings(t)), None
+            if not found and self.gradients:
                 found, gradient_rounds = self.shared(self.gradient_findings(t)), gradient_rounds + 1
             if not found: break
             if fault := next((f for f in found if f.kind == 'fp32'), None): return Verdict(self.mode, [fault], {}, fault, v.layers)
@@ -246,12 +264,16 @@ def _last_finite(t:Trace) -> str:
         if t.weight_grads.get(name) == math.inf: return name
     return next((n for n, g in t.weight_grads.items() if g == math.inf), '')
 
-# %% ../nbs/api/14_diagnosis.ipynb #bd5bf303
+# %% ../nbs/api/14_diagnosis.ipynb #8a054095
 def diagnose(
     case:Case,
     mode:AMPMode,
     keep:Iterable[str]=(), # Names of the modules that already run in fp32
     gradients:bool=True # Examine the backward pass too
 ) -> Verdict:
-    "Find what `mode` gets wrong on `case`, and the smallest repair that it can confirm. An error that fp32 has too is raised."
-    return _Exam(case, mode, keep, gradients).conclude()
+    "Find what `mode` gets wrong on `case`, and the smallest repair that it can confirm. It takes fewer items if memory runs out."
+    try: return _Exam(case, mode, keep, gradients).conclude()
+    except RuntimeError as e:
+        if not (out_of_memory(e) and (halves := case.halves())): raise
+    gc.collect()
+    return diagnose(halves[0], mode, keep, gradients)

@@ -34,13 +34,15 @@ def can_be_channels_last(model:nn.Module) -> bool: return any(map(_has_layouts, 
 def is_channels_last(model:nn.Module) -> bool:
     return any(_template(p, True).stride() == p.stride() != _template(p, False).stride() for p in model.parameters() if _has_layouts(p))
 
-# %% ../nbs/api/21_formats.ipynb #a68b4208
+# %% ../nbs/api/21_formats.ipynb #61673c2b
 def match_state(opt:Any) -> None:
-    "Give the optimizer's state the strides of its parameters. Fused kernels are silently wrong otherwise."
+    "Give the optimizer's state the device and strides of its parameters. Fused kernels are silently wrong otherwise."
     while opt is not None:
         for p, state in vars(opt).get('state', {}).items():
-            if isinstance(p, Tensor) and _has_layouts(p):
-                state.update({k: like(t, p) for k, t in state.items() if isinstance(t, Tensor) and t.shape == p.shape and not t.is_sparse})
+            if not isinstance(p, Tensor) or nn.parameter.is_lazy(p): continue
+            for k, t in state.items():
+                if k == 'step' or not isinstance(t, Tensor) or t.shape != p.shape or t.is_sparse: continue
+                state[k] = like(t.to(p.device), p) if _has_layouts(p) else t.to(p.device)
         opt = vars(opt).get('opt')
 
 def _contiguous_input(self, args:tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no-untyped-def]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['zero_grads', 'fused']
 
-# %% ../nbs/api/22_fused.ipynb #5d46f000
+# %% ../nbs/api/22_fused.ipynb #07abd7a4
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,31 +16,33 @@ from torch import Tensor, nn
 from fastai.optimizer import Optimizer, adam_step, average_grad, average_sqr_grad, l2_reg, momentum_step, sgd_step, step_stat, weight_decay
 from fastcore.foundation import L
 from .formats import like
+from .private import each, private
 from .scope import shadowed
 
-# %% ../nbs/api/22_fused.ipynb #6545a80e
+# %% ../nbs/api/22_fused.ipynb #a93228dd
 def _adam(params:list, grads:list, states:list[dict], hyper:dict, wd:float, decoupled:bool) -> None:
     step = torch.full((), states[0].get('step', 0) + 1, dtype=torch.float32, device=params[0].device)
     for s in states: s['step'] = s.get('step', 0) + 1
-    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+    private('_fused_adamw_' if decoupled else '_fused_adam_')(
         params, grads, [s['grad_avg'] for s in states], [s['sqr_avg'] for s in states], [], [step]*len(params), lr=float(hyper['lr']),
         beta1=float(hyper['mom']), beta2=float(hyper['sqr_mom']), weight_decay=wd, eps=float(hyper['eps']), amsgrad=False, maximize=False)
 
 def _sgd(momentum:bool, params:list, grads:list, states:list[dict], hyper:dict, wd:float, decoupled:bool) -> None:
     lr = float(hyper['lr'])
-    if wd and decoupled: torch._foreach_mul_(params, 1 - lr*wd)
-    elif wd: torch._foreach_add_(grads, params, alpha=wd)
+    if wd and decoupled: each('mul_', params, 1 - lr*wd)
+    elif wd: each('add_', grads, params, alpha=wd)
     if momentum:
-        torch._foreach_mul_(averages := [s['grad_avg'] for s in states], float(hyper['mom']))
-        torch._foreach_add_(averages, grads)
-    torch._foreach_add_(params, averages if momentum else grads, alpha=-lr)
+        each('mul_', averages := [s['grad_avg'] for s in states], float(hyper['mom']))
+        each('add_', averages, grads)
+    each('add_', params, averages if momentum else grads, alpha=-lr)
 
 def _recipe(opt:Any) -> tuple[Callable, tuple[str, ...]]|None:
     "The kernel that equals `opt`'s step, and the averages it needs"
     if type(opt) is not Optimizer or 'step' in vars(opt) or 'zero_grad' in vars(opt): return None
     decay, *rest = [(cb.func, cb.args, cb.keywords) if isinstance(cb, partial) else cb for cb in opt.cbs.items] or [None]
     if decay is not weight_decay and decay is not l2_reg: return None
-    if rest == [(average_grad, (), dict(dampening=True)), average_sqr_grad, step_stat, adam_step]: return _adam, ('grad_avg', 'sqr_avg')
+    if rest == [(average_grad, (), dict(dampening=True)), average_sqr_grad, step_stat, adam_step]:
+        return (_adam, ('grad_avg', 'sqr_avg')) if private('_fused_adamw_' if decay is weight_decay else '_fused_adam_') else None
     if rest == [average_grad, momentum_step]: return partial(_sgd, True), ('grad_avg',)
     return (partial(_sgd, False), ()) if rest == [sgd_step] else None
 
@@ -76,11 +78,11 @@ def _step(opt:Optimizer, kernel:Callable, averages:tuple[str, ...], closure:Any=
                     if isinstance(new := cb(p, **state | hyper), dict): state.update(new)
         for (_, _, decays), lists in alike.items(): kernel(*lists, hyper, float(hyper['wd']) if decays else 0., decoupled)
 
-# %% ../nbs/api/22_fused.ipynb #ef9384b1
+# %% ../nbs/api/22_fused.ipynb #6dde3461
 def zero_grads(params:Any) -> None:
     "Zero the gradients and keep them, as fastai does"
     grads = [g.detach_() if g.requires_grad else g for p in params if (g := p.grad) is not None]
-    if grads: torch._foreach_zero_(grads)
+    each('zero_', grads)
 
 def fused(opt:Any) -> AbstractContextManager:
     "A context in which `opt.step` and `opt.zero_grad` are fused, if `opt` is fastai's Adam or SGD"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Autocast', 'Guard']
 
-# %% ../nbs/api/30_guard.ipynb #a630da83
+# %% ../nbs/api/30_guard.ipynb #bf9cf51c
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,6 +15,7 @@ from fastai.callback.core import CancelBatchException, CancelFitException
 from fastcore.basics import noop
 from .alerts import warn
 from .batch import Batch, Plan
+from .formats import match_state
 from .fused import fused, zero_grads
 from .hardware import model_device, require
 from .ledger import note_run
@@ -47,7 +48,7 @@ class Autocast:
         if self.entered: self.entered.pop().__exit__(None, None, None)
         else: self.guard.batch.autocast.close(); self.suspended = [self.guard.batch]
 
-# %% ../nbs/api/30_guard.ipynb #2e974675
+# %% ../nbs/api/30_guard.ipynb #5d0675be
 class Guard:
     "The state of one fit, or of one call that only predicts"
     def __init__(self, policy:Policy, autocast_kwargs:dict, fuse:bool, scaler_kwargs:dict):
@@ -62,6 +63,7 @@ class Guard:
         with shadowed(vars(self.learn), training=False): self._replan()
 
     def _replan(self) -> None:
+        match_state(self.learn.opt)
         self.plan, self.stale = Plan(self.policy, self.autocast_kwargs), False
         record, enabled = self.plan.record['scaler'], self.plan.scope.mode is AMPMode.FP16
         old = vars(self).get('scaler')
@@ -69,6 +71,11 @@ class Guard:
             if old and old.scaled: self.drop_gradients()
             self.scaler = LossScaler(self.plan.scope.device, record, enabled, **self.scaler_kwargs)
         self.learn.scaler = self.scaler
+
+    def start(self, training:bool) -> None:
+        "Plan anew for a pass over a loader, from a record that all ranks share"
+        self.policy.agree(Ranks.of(self.learn.model) if training or is_distributed(self.learn) else Ranks())
+        self.stale = True
 
     def warn_once(self, topic:str, message:str) -> None:
         if topic not in self.warned and not in_lr_find(self.learn): self.warned.add(topic); warn(message)
@@ -197,6 +204,8 @@ class Guard:
         "After a training batch: if it was bad, undo it, keep it out of the logs, and look into it"
         b, learn, plan = self.batch, self.learn, self.plan
         if b.bad_loss is None and b.loss is not None: b.bad_loss = not math.isfinite(plan.ranks.mean(_size(b.loss, plan.scope.device)[None])[0])
+        if self.watch.failure: self.warn_once('check', f"The check could not run, so {self.policy.mode} is unchecked for this model: {self.watch.failure} "
+                                              "Call `learn.check_amp()` to see the error, or pass `check=False`.")
         collapsed = tried and plan.record['streak'] >= _COLLAPSE and not in_lr_find(learn)
         self.bad_losses = self.bad_losses + 1 if b.bad_loss else 0
         if b.bad_loss:
@@ -207,7 +216,7 @@ class Guard:
                 if in_lr_find(learn) or 'smooth_loss' not in vars(learn): learn.smooth_loss = recorder.smooth_loss.value
             if in_lr_find(learn) and learn.lr_finder.stop_div and self.bad_losses >= _LR_FIND_LIMIT: raise CancelFitException()
         elif not collapsed:
-            if b.bad_gradient: self.warn_once('train', f"The gradients were not finite at batch {learn.iter} of epoch {learn.epoch}, although the loss was, so "
+            if b.bad_gradient: self.warn_once('train', f"The gradients were not finite at batch {learn.iter} of epoch {learn.epoch}, although the loss was finite, so "
                                               f"that step was skipped. Look for inf in the data, or a root or a logarithm of zero. {_COUNTED}")
             return
         repaired, why = self._replay(plan.ranks, collapsed)

@@ -11,9 +11,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 from torch import nn
 
-# %% ../nbs/api/05_names.ipynb #b74d7445
+# %% ../nbs/api/05_names.ipynb #a303b53a
 def unwrap(model:nn.Module) -> nn.Module:
     "The user's model inside the wrappers of data parallelism"
+    if isinstance(inner := getattr(model, '_orig_mod', None), nn.Module) and unwrap(inner) is not inner: model = inner
     return unwrap(model.module) if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) else model
 
 def named_modules(model:nn.Module, aliases:bool=False) -> dict[str, nn.Module]:

@@ -21,7 +21,7 @@ from .ranks import Ranks
 from .record import check_entry, count_repair
 from .trial import present_case
 
-# %% ../nbs/api/27_policy.ipynb #ef662e83
+# %% ../nbs/api/27_policy.ipynb #57ca4d62
 _FINAL = (nn.Sigmoid, nn.Softmax, nn.Softmax2d, nn.Softmin, nn.LogSoftmax, nn.LogSigmoid, SigmoidRange)
 
 @dataclass
@@ -58,6 +58,14 @@ class Policy:
         named, final = self.reasons(), final_modules(self.learn.model, _FINAL)
         def reads_kept(name:str, m:nn.Module) -> bool: return isinstance(m, nn.MultiheadAttention) and f'{name}.out_proj'.lstrip('.') in named
         return {name: m for name, m in named_modules(self.learn.model).items() if name in named or m in final or reads_kept(name, m)}
+
+    def agree(self, ranks:Ranks) -> None:
+        "Ranks whose records differ, as after a load that only one of them had saved, take the first's and check again"
+        if ranks.size == 1: return
+        record = record_of(self.learn)
+        views = ranks.gather((self.is_checked(), self.entry | dict(checked=None), record['scaler'], record['streak']))
+        if all(view == views[0] for view in views): return
+        _, record['checks'][str(self.mode)], record['scaler'], record['streak'] = views[0]
 
     def examine(self, ranks:Ranks, gradients:bool, all_cbs:bool=False) -> Verdict:
         "Diagnose the learner's present batch"

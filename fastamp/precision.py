@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MixedPrecision']
 
-# %% ../nbs/api/40_precision.ipynb #95ad311d
+# %% ../nbs/api/40_precision.ipynb #a7011d37
 from collections.abc import Callable
 from contextlib import nullcontext
 from difflib import get_close_matches
@@ -24,7 +24,7 @@ from .modes import AMPMode
 from .names import patterns, resolve
 from .scaling import scaler_options
 from .policy import Policy
-from .widen import widened
+from .widen import guarded, widened
 
 # %% ../nbs/api/40_precision.ipynb #1fc69a60
 _OPTIONS = ('amp_mode', 'autocast_kwargs', 'fused', 'keep_fp32', 'check', 'log')
@@ -37,7 +37,7 @@ def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
         if k in ('dtype', 'device', 'device_type'): hint = " The dtype follows `amp_mode`, and the device follows the model."
         raise TypeError(f"{where} has no option `{k}`.{hint} Its options are: {', '.join(known)}.")
 
-# %% ../nbs/api/40_precision.ipynb #9c3df2b0
+# %% ../nbs/api/40_precision.ipynb #f636226c
 class _Guarded(Plugin):
     "Gives `MixedPrecision` a `Guard` for each fit, and ends it however the fit ends"
     _stateattrs = ('_roster', '_guard', '_fitting', '_helpers')
@@ -82,13 +82,13 @@ class _Guarded(Plugin):
 
     def _inside_train(self, run:Callable) -> None:
         # Switching the kernels on costs a tenth of a millisecond, so it is done once for all batches.
-        with widened() if self._in_force() and self._running().plan.scope.kernels == 'widened' else nullcontext(): run()
+        with guarded(), widened() if self._in_force() and self._running().plan.scope.kernels == 'widened' else nullcontext(): run()
     _inside_validate = _inside_train
     def _around_batch(self, run:Callable) -> None: self._running().around_batch(run)
     def _inside_batch(self, run:Callable) -> None: self._guard.inside_batch(run) if self._guard else run()
     def _inside_step(self, run:Callable) -> None: self._guard.step(run) if self._guard else run()
 
-# %% ../nbs/api/40_precision.ipynb #a90f5e77
+# %% ../nbs/api/40_precision.ipynb #091f3ae7
 class MixedPrecision(_Guarded, fastai_fp16.MixedPrecision):
     "Train and predict in fp16 or bf16, on whatever device the model is on"
     skipped = False
@@ -112,8 +112,8 @@ class MixedPrecision(_Guarded, fastai_fp16.MixedPrecision):
         self.scales: list[float] = []
 
     def before_fit(self) -> None: self._running()
-    def before_train(self) -> None: self._running().stale = True
-    def before_validate(self) -> None: self._running().stale = True
+    def before_train(self) -> None: self._running().start(training=True)
+    def before_validate(self) -> None: self._running().start(training=False)
     def before_batch(self) -> None: self._running().begin()
     def after_pred(self) -> None: self._running().predicted()
     def after_loss(self) -> None: self._running().scored()

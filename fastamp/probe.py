@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['FAR_OFF', 'NEAR_LIMIT', 'Span', 'Digest', 'Event', 'Mismatch', 'Slip', 'Layer', 'Trace', 'Probe']
 
-# %% ../nbs/api/13_probe.ipynb #cb4d292f
-import math, sys
+# %% ../nbs/api/13_probe.ipynb #f28bdd22
+import math, sys, traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
+from .hardware import out_of_memory
 from .modes import AMPMode, is_16bit
 from .names import named_modules
-from .nested import floats, map_tensors
-from .scaling import grad_norm
+from .nested import count_items, floats, map_tensors, pick_items, to_fp32
+from .private import private
 from .scope import Scope, call_fp32, narrow_weights, shadowed
 from .snapshot import Snapshot, is_stock, rng_state, set_rng_state
 
-# %% ../nbs/api/13_probe.ipynb #d5dac23d
+# %% ../nbs/api/13_probe.ipynb #d8fb978d
 class Span(NamedTuple):
     "The smallest and largest value of a tensor. Both are NaN if it holds one."
     low: float
@@ -45,7 +45,8 @@ def _sample(t:Tensor) -> Tensor:
     "A few thousand of the values of `t`, at places that depend on its shape alone"
     t = t.detach().as_subclass(Tensor)
     if t.numel() <= 4096: return t.flatten().to(torch.float32, copy=True)
-    return t.take(torch.arange(4096, device=t.device)*2654435761 % t.numel()).float()
+    places = torch.arange(4096, device=t.device)*2654435761 % t.numel()
+    return (t.view(-1)[places] if t.is_contiguous() else t[tuple(places//math.prod(t.shape[d + 1:]) % n for d, n in enumerate(t.shape))]).float()
 
 class Digest(NamedTuple):
     "Enough of a layer's outputs to compare them"
@@ -102,7 +103,8 @@ class Trace:
     layers: dict[str, Layer] = field(default_factory=dict)
     mismatches: list[Mismatch] = field(default_factory=list)
     slips: list[Slip] = field(default_factory=list)
-    pred: Any = None
+    pred: Any = None  # Let go once it has been judged
+    finite_pred: bool = True
     loss: float|None = None
     head: str|None = None  # The last layer with weights before the model's output
     error: Exception|None = None
@@ -112,8 +114,8 @@ class Trace:
     weight_grads: dict[str, float] = field(default_factory=dict)  # Peak gradient of each module's weights
     finite_grads: bool = True
 
-# %% ../nbs/api/13_probe.ipynb #cb980ebd
-class _Rounded(TorchDispatchMode):
+# %% ../nbs/api/13_probe.ipynb #891da36a
+class _Rounded(private('utils._python_dispatch.TorchDispatchMode') or ExitStack):  # type: ignore[misc]
     def __init__(self, dtype:torch.dtype):
         super().__init__()
         self.dtype, self.largest = dtype, 0.
@@ -145,17 +147,30 @@ def _sizes(samples:list[Tensor], peak:float, scale:float=1.) -> tuple[float, flo
     values = torch.cat(samples).abs()
     return float(values.masked_fill(values == 0, math.nan).nanmedian())/scale, peak/scale
 
-def _compact_saving() -> torch.autograd.graph.saved_tensors_hooks:
-    "Hold what an fp32 pass saves in bf16, so that it fits where a 16-bit pass fits. Only the size of its gradients is used."
+def _compact_saving(origins:WeakIdKeyDictionary) -> torch.autograd.graph.saved_tensors_hooks:
+    "Hold what an fp32 pass saves in 16 bits, so that it fits where a 16-bit pass fits. Only the size of its gradients is used."
     packed = WeakIdKeyDictionary()
-    def pack(t:Tensor) -> tuple[Tensor, torch.dtype]:
-        weight = isinstance(t if t._base is None else t._base, nn.Parameter)
-        if weight or t.dtype is not torch.float32 or t.numel() < 2**14 or not floats(t): return t.detach(), t.dtype
+    def pack(t:Tensor) -> Callable[[], Tensor]:
+        base = t if t._base is None else t._base
+        if isinstance(base, nn.Parameter) or t.dtype is not torch.float32 or not floats(t) or t.numel() < 2**12 or 0 in t.stride(): return t.detach().detach
+        shape, stride, offset = t.shape, t.stride(), t.storage_offset()
+        if (weight := origins.get(base)) is not None: return lambda: weight.detach().float().as_strided(shape, stride, offset)
         if packed.get(t, (None,))[0] != t._version: packed[t] = t._version, t.detach().bfloat16()
-        return packed[t][1], t.dtype
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[0].to(saved[1]))
+        low = packed[t][1]
+        return lambda: low.new_empty_strided(shape, stride, dtype=torch.float32).copy_(low)  # Attention's kernels need a mask's padding back.
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
-# %% ../nbs/api/13_probe.ipynb #31244180
+class _Widening(dict):
+    "A module's weights, widened each time that they are read, so that a 16-bit model never exists in fp32 all at once"
+    def __init__(self, weights:dict, origins:WeakIdKeyDictionary):
+        super().__init__(weights)
+        self.origins = origins
+    def __getitem__(self, name:str) -> Any:
+        if (wide := to_fp32(weight := super().__getitem__(name))) is not weight: self.origins[wide] = weight
+        return wide
+    def items(self) -> Any: return ((name, self[name]) for name in self)
+
+# %% ../nbs/api/13_probe.ipynb #b3b0d1ce
 class _OwnCode(TorchFunctionMode):
     def __init__(self, probe:'Probe'): self.probe = probe
 
@@ -166,19 +181,21 @@ class _OwnCode(TorchFunctionMode):
             out = func(*args, **kwargs)
             if not (isinstance(out, Tensor) and is_16bit(out) and out._base is None and floats(out)) or Span.of(out).high < math.inf: return out
         except RuntimeError as e:
-            if isinstance(e, torch.OutOfMemoryError) or not any(map(is_16bit, floats((args, kwargs)))): raise
+            if out_of_memory(e) or not any(map(is_16bit, floats((args, kwargs)))): raise
             error = e
         try: exact = call_fp32(func, probe.scope.device.type, [], *args, **kwargs)
-        except RuntimeError: exact = None
+        except RuntimeError as e:
+            if out_of_memory(e): raise
+            exact = None
         if exact is None or not all(Span.of(t).high < math.inf for t in floats(exact)):
             if error: raise error
             return out
         probe.trace.slips.append(Slip(probe.stack[-1], probe.producer, getattr(func, '__name__', 'an operation').strip('_'), str(error) if error else None))
         return exact
 
-def _is_transformed() -> bool: return torch._C._are_functorch_transforms_active()  # Under `vmap`, values cannot be read.
+def _is_transformed() -> bool: return (private('_C._are_functorch_transforms_active') or bool)()  # Under `vmap`, values cannot be read.
 
-# %% ../nbs/api/13_probe.ipynb #1a2b84fa
+# %% ../nbs/api/13_probe.ipynb #f971f5e7
 FAR_OFF, NEAR_LIMIT = 0.25, 0.25  # Shares of a layer's fp32 result, and of the format's largest value
 
 class Probe(ExitStack):
@@ -196,35 +213,56 @@ class Probe(ExitStack):
         self.stack: list[str] = []
         self.producer: str|None = None
         self.loss: Tensor|None = None
+        self.origins = WeakIdKeyDictionary()  # The 16-bit weight behind each widened one
+        self.layers = {m: next(m.parameters(), None) is not None for m in self.modules.values() if _is_layer(m)}  # Does each have weights?
+        self.weights = {name: [p for p in m.parameters(recurse=False) if p.requires_grad] for name, m in self.modules.items()}
+        if mode is None and not self.scope.scripted: self.scope.keep = {}
 
     def __enter__(self) -> 'Probe':
         self.scope.install(self)
+        self.callback(self._release)
         if 'torch._dynamo' in sys.modules: self.enter_context(torch.compiler.set_stance('force_eager'))
         for name, m in self.modules.items():
-            self.enter_context(shadowed(vars(m), forward=update_wrapper(partial(self._call, name, m, m.forward), m.forward, updated=())))
+            changes: dict = dict(forward=update_wrapper(partial(self._call, name, m, m.forward), m.forward, updated=()))
+            if isinstance(m, nn.DataParallel): changes['device_ids'] = []  # It then calls its module, on one device.
+            for k in ('_parameters', '_buffers') if not (self.scope.mode or self.scope.scripted) else ():
+                if any(map(is_16bit, floats(vars(m)[k]))): changes[k] = _Widening(vars(m)[k], self.origins)
+            self.enter_context(shadowed(vars(m), **changes))
         return self
+
+    def _release(self) -> None:
+        "Let go of the graph, and of the tensors in the frames of an error"
+        self.loss = None
+        if self.trace.error: traceback.clear_frames(self.trace.error.__traceback__)
 
     def forward(self, run:Callable[[], tuple[Any, Tensor|None]]) -> None:
         "Watch `run`, which returns the prediction and the loss"
-        self.watching = True
+        t, self.watching = self.trace, True
         try:
-            with self.scope.autocast(), _OwnCode(self) if self.compare else ExitStack() if self.scope.mode else _compact_saving(): pred, self.loss = run()
-            self.trace.pred = map_tensors(Tensor.detach, pred, objects=True)
-            if self.loss is not None: self.trace.loss = float(self.loss.detach().mean())
-        except Exception as e: self.trace.error, self.trace.raised_in = e, self.stack[-1] if self.stack else None
+            with self.scope.autocast(), _OwnCode(self) if self.compare else ExitStack() if self.scope.mode else _compact_saving(self.origins):
+                pred, self.loss = run()
+            t.pred = map_tensors(Tensor.detach, pred, objects=True)
+            t.finite_pred = all(Span.of(p).peak < math.inf for p in floats(t.pred, objects=True))
+            if self.loss is not None: t.loss = float(self.loss.detach().mean())
+        except Exception as e: t.error, t.raised_in = t.error or e, self.stack[-1] if self.stack else None
         finally: self.watching = False
 
     def backward(self, scale:float) -> None:
-        "Watch the gradients of the loss times `scale`. The weights must have none yet."
-        t = self.trace
+        "Watch the gradients of the loss times `scale`. The weights must have none yet, and each is dropped once it is measured."
+        t, sizes = self.trace, dict[int, tuple[float, float]]()
         if self.loss is None or not self.loss.requires_grad: return
+        def measure(p:Any) -> None:
+            grad, p.grad = p.grad, None
+            for g in floats(grad.coalesce().values() if grad is not None and grad.is_sparse else grad):
+                peak, norm = sizes.get(id(p), (0., 0.))
+                sizes[id(p)] = max(peak, Span.of(g).peak/scale), math.hypot(norm, g.norm())
+        for p in {p for weights in self.weights.values() for p in weights}: self.enter_context(p.register_post_accumulate_grad_hook(measure))
         t.scale = scale
         with torch.autocast(self.scope.device.type, enabled=False): (self.loss.mean()*scale).backward()
-        for name, m in self.modules.items():
-            grads = [p.grad.coalesce().values() if p.grad.is_sparse else p.grad for p in m.parameters(recurse=False) if p.grad is not None]
-            if not (peaks := [(g.ndim > 1, Span.of(g).peak/scale) for g in floats(grads)]): continue
-            t.weight_grads[name] = max(peaks)[1]  # A matrix's, if there is one: a bias may rightly get no gradient.
-        t.finite_grads = math.isfinite(grad_norm({p for m in self.modules.values() for p in m.parameters(recurse=False)}, self.scope.device))
+        for name, weights in self.weights.items():
+            # A matrix's, if there is one: a bias may rightly get no gradient.
+            if peaks := [(p.ndim > 1, sizes[id(p)][0]) for p in weights if id(p) in sizes]: t.weight_grads[name] = max(peaks)[1]
+        t.finite_grads = all(math.isfinite(norm) for _, norm in sizes.values())
 
     def _note(self, name:str, side:str, x:Any) -> list[Span]:
         self.calls[name, side] += 1
@@ -237,9 +275,10 @@ class Probe(ExitStack):
         with shadowed(vars(self), in_own_code=False): return self._watched(name, m, forward, args, kwargs)
 
     def _watched(self, name:str, m:nn.Module, forward:Callable, args:tuple, kwargs:dict) -> Any:
-        inputs, layer = self._note(name, 'in', (args, kwargs)), _is_layer(m)
+        inputs, layer = self._note(name, 'in', (args, kwargs)), m in self.layers
+        if not (name or self.scope.mode) and any(isinstance(c._parameters, _Widening) for c in m.modules()): args, kwargs = to_fp32((args, kwargs))
         self.stack.append(name)
-        weighted = layer and next(m.parameters(), None) is not None
+        weighted = layer and self.layers[m]
         may_be_narrow = (weighted or any(s.narrow for s in inputs)) and m not in self.scope.keep and torch.is_autocast_enabled(self.scope.device.type)
         if self.compare and layer and may_be_narrow and _can_rerun(m, (args, kwargs)):
             out = self._compared(name, m, forward, args, kwargs, 0. if weighted else max(s.peak for s in inputs))
@@ -254,11 +293,12 @@ class Probe(ExitStack):
 
     def _watch_layer(self, name:str, out:Tensor, span:Span) -> None:
         layer = self.trace.layers[name] = Layer(span.narrow, _sizes([_sample(out)], span.peak))
+        trace = self.trace  # A hook that held the probe, and so the loss, would make a cycle through the graph, which nothing frees.
         def seen(grad:Tensor|None) -> None:
-            if grad is None or self.trace.scale is None or not floats(grad): return
-            layer.gradient = _sizes([_sample(grad)], Span.of(grad).peak, self.trace.scale)
-            self.trace.flow.append((name, layer.gradient[1]))
-        if out.grad_fn is not None: out.register_hook(seen)
+            if grad is None or trace.scale is None or not floats(grad): return
+            layer.gradient = _sizes([_sample(grad)], Span.of(grad).peak, trace.scale)
+            trace.flow.append((name, layer.gradient[1]))
+        if out.grad_fn is not None: self.enter_context(out.register_hook(seen))
 
     def _in_fp32(self, m:nn.Module, forward:Callable, args:tuple, kwargs:dict, *contexts:Any) -> tuple[Digest|None, bool]:
         "A digest of the layer's fp32 result, and whether it drew random numbers. Nothing is left changed."
@@ -271,13 +311,23 @@ class Probe(ExitStack):
                 for context in contexts: stack.enter_context(context)
                 out = call_fp32(forward, device.type, narrow_weights(m), *args, **kwargs)
             return Digest.of(out), not all(map(torch.equal, rng, rng_state(device)))
-        except Exception: return None, False  # Some layers cannot run this way. They go uncompared.
+        except Exception as e:  # Some layers cannot run this way, and go uncompared. The pass goes on, since other ranks may wait for it.
+            if out_of_memory(e): self.trace.error = e.with_traceback(None)
+            return None, False
         finally: state.restore(); set_rng_state(device, rng)
 
     def _compared(self, name:str, m:nn.Module, forward:Callable, args:tuple, kwargs:dict, handed:float) -> Any:
         assert self.scope.mode
-        dtype, (exact, is_random) = self.scope.mode.dtype, self._in_fp32(m, forward, args, kwargs)
-        out = forward(*args, **kwargs)
+        dtype, few = self.scope.mode.dtype, count_items(args)//4
+        if few and is_stock(m) and len(args) == 1 and not (kwargs or getattr(m, 'inplace', False)):
+            # torch's layers leave their input alone, so a few items can be compared first, in a fraction of the memory.
+            out = forward(*args)
+            some_args, some_out = pick_items((args, out), count_items(args), range(few))
+            exact, is_random = self._in_fp32(m, forward, some_args, {})
+            in_range = Digest.of(out).peak < NEAR_LIMIT*torch.finfo(dtype).max/2
+            if exact and in_range and (is_random or Digest.of(some_out).error(exact) < FAR_OFF/2): return out
+            exact, is_random = self._in_fp32(m, forward, args, kwargs)
+        else: (exact, is_random), out = self._in_fp32(m, forward, args, kwargs), forward(*args, **kwargs)
         if exact is None or exact.peak == math.inf: return out
         got = Digest.of(out)
         error = 0. if is_random and got.peak < math.inf else got.error(exact)

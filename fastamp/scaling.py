@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['MIN_SCALE', 'START_SCALE', 'MAX_SCALE', 'scaler_options', 'search_factor', 'LossScaler', 'grad_norms', 'grad_norm']
 
-# %% ../nbs/api/07_scaling.ipynb #3b7c3ac0
+# %% ../nbs/api/07_scaling.ipynb #2c438006
 import math
 from collections.abc import Iterable
 from numbers import Real
-from types import SimpleNamespace
 from typing import Any
+import numpy as np
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from .nested import map_tensors, to_fp32
+from .private import each
 
 # %% ../nbs/api/07_scaling.ipynb #fba0702b
 MIN_SCALE, START_SCALE, MAX_SCALE = 2.**-40, 2.**16, 2.**40
@@ -34,16 +36,15 @@ def search_factor(loss:float, tries:int) -> float:
     # A squared error's gradient grows with the root of the loss. The second try is short, in case the first nearly did it.
     return 2.**-(4 if tries == 2 else 4 + int(math.log2(max(loss, 1))/2))
 
-# %% ../nbs/api/07_scaling.ipynb #743c4fb5
+# %% ../nbs/api/07_scaling.ipynb #25862808
 class LossScaler(GradScaler):
-    "A `GradScaler` whose state is the plain dict `record`, on the host, so that it outlives a fit"
+    "A `GradScaler` whose state is the plain dict `record`, on the host, so that it outlives a fit and is tied to no device"
     def __init__(self, device:torch.device, record:dict, enabled:bool=True, **options:Any):
         asked = options.pop('init_scale', None)
         if enabled and (not record or asked not in (None, record['init_scale'])):
             record.update(init_scale=asked, scale=float(asked or START_SCALE), norm=None, searching=_SETTLED, good=0, quiet=0, overflows=0)
         super().__init__(device.type, init_scale=record.get('scale', 1.), enabled=enabled, **options)
         self.device, self.record, self.automatic = device, record, asked is None and 'backoff_factor' not in options
-        super().scale(torch.ones((), device=device))  # GradScaler makes its tensors at the first call.
         self.scaled = False  # Has a scaled loss gone into the gradients that have built up?
         self.unscaled: dict[int, Tensor] = {}  # The parameters whose gradients have since been unscaled
         self._norms: list[float] = []
@@ -59,17 +60,15 @@ class LossScaler(GradScaler):
 
     def scale(self, outputs:Any) -> Any:
         self.scaled = self.is_enabled()
-        return super().scale(outputs)
+        if not self.scaled: return outputs
+        return map_tensors(lambda t: to_fp32(t)*self.get_scale(), outputs if isinstance(outputs, (Tensor, list, tuple)) else list(outputs))
 
     def unscale_(self, optimizer:Any) -> None:
         "Unscale each gradient once, however many callbacks and optimizers ask"
         if not self.scaled: return
         new = {id(p): p for p in _params(optimizer) if id(p) not in self.unscaled and p.grad is not None}
         self.unscaled |= new
-        for p in new.values():
-            if p.is_complex(): p.grad.div_(self.get_scale())  # GradScaler has no kernel for these.
-        super().unscale_(SimpleNamespace(param_groups=[dict(params=[p for p in new.values() if not p.is_complex()])]))  # type: ignore[arg-type]
-        super().update(self.get_scale())  # It forgets the call. `grad_norms` does the check for overflow, in both modes.
+        each('mul_', [p.grad for p in new.values()], 1/float(np.float32(self.get_scale())))
 
     def step(self, optimizer:Any, *args:Any, **kwargs:Any) -> Any:
         self.unscale_(optimizer)
@@ -89,7 +88,6 @@ class LossScaler(GradScaler):
         self._norms = []
         if not self.is_enabled() or scale == self.get_scale(): return
         self.record['scale'] = min(max(scale, MIN_SCALE), max(MAX_SCALE, self.get_scale()))
-        super().update(self.get_scale())
 
     def succeeded(self, grad_norm:float) -> None:
         "Count a good step, and grow the scale when it is time"
@@ -115,20 +113,20 @@ class LossScaler(GradScaler):
 
     def end_batch(self, zeroed:bool) -> None:
         "Unscaled gradients that were not `zeroed` are scaled again, since scaled ones will be added to them"
-        if not zeroed and (grads := [p.grad for p in self.unscaled.values() if p.grad is not None]): torch._foreach_mul_(grads, self.get_scale())
+        if not zeroed: each('mul_', [p.grad for p in self.unscaled.values() if p.grad is not None], self.get_scale())
         self.unscaled, self.scaled = {}, self.scaled and not zeroed
 
 def _params(optimizer:Any) -> list: return [p for group in optimizer.param_groups for p in group['params']]
 
-# %% ../nbs/api/07_scaling.ipynb #fda97a3d
+# %% ../nbs/api/07_scaling.ipynb #ba75ae45
 def grad_norms(params:Iterable[Tensor], device:torch.device) -> list[Tensor]:
     "The norm of each gradient, on `device`. It is finite only if the gradient is."
     groups: dict[tuple, list[Tensor]] = {}
     for p in params:
-        if (g := p.grad) is not None: groups.setdefault((g.device, g.dtype), []).append(g._values() if g.is_sparse else g)
+        if (g := p.grad) is not None: groups.setdefault((g.device, g.dtype), []).append(g.coalesce().values() if g.is_sparse else g)
     norms = list[Tensor]()
     for key, grads in groups.items():
-        found = torch._foreach_norm(grads)
+        found = each('norm', grads)
         norms += found if key == (device, torch.float32) else [n.to(device, torch.float32) for n in found]
     return norms
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shadowed', 'narrow_weights', 'call_fp32', 'Scope', 'SafeBCE']
 
-# %% ../nbs/api/06_scope.ipynb #068aaa96
+# %% ../nbs/api/06_scope.ipynb #e2def78b
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .hardware import kernels, model_device
 from .modes import AMPMode, is_16bit
 from .nested import to_fp32
-from .widen import widened
+from .widen import guarded, widened
 
 # %% ../nbs/api/06_scope.ipynb #5e45f030
 class shadowed:
@@ -46,7 +46,7 @@ def call_fp32(forward:Callable, device_type:str, narrow:list[tuple[dict, str]], 
     finally:
         for (d, k), t in zip(narrow, held): d[k] = t
 
-# %% ../nbs/api/06_scope.ipynb #40a144c9
+# %% ../nbs/api/06_scope.ipynb #1c3bada3
 @contextmanager
 def _as_class(module:nn.Module, cls:type) -> Iterator[None]:
     own = type(module)
@@ -57,9 +57,11 @@ def _as_class(module:nn.Module, cls:type) -> Iterator[None]:
         if type(module) is cls: module.__class__ = own  # A lazy module has changed class by itself.
 
 @cache
-def _fp32_class(cls:Any, device_type:str, is_narrow:bool) -> type:
+def _cast_class(cls:Any, device_type:str, is_narrow:bool, dtype:torch.dtype|None=None) -> type:
+    "A subclass whose `forward` runs in fp32, or under autocast to `dtype`"
     def forward(self:nn.Module, *args:Any, **kwargs:Any) -> Any:
-        return call_fp32(partial(cls.forward, self), device_type, narrow_weights(self) if is_narrow else [], *args, **kwargs)
+        if dtype is None: return call_fp32(partial(cls.forward, self), device_type, narrow_weights(self) if is_narrow else [], *args, **kwargs)
+        with torch.autocast(device_type, dtype, torch.is_autocast_enabled(device_type)): return cls.forward(self, *args, **kwargs)
     def __reduce_ex__(self:nn.Module, protocol:int) -> Any:
         "A copy made during the batch is an ordinary module"
         with _as_class(self, cls): return self.__reduce_ex__(1)  # Later protocols insist on the object's present class.
@@ -73,9 +75,9 @@ def _with_children(module:nn.Module) -> list[nn.Module]:
 def _in_fp32(module:nn.Module, device_type:str, is_narrow:bool) -> AbstractContextManager:
     if 'forward' in vars(module) or isinstance(module, torch.jit.ScriptModule):  # Its class does not decide what runs.
         return shadowed(vars(module), forward=partial(call_fp32, module.forward, device_type, narrow_weights(module) if is_narrow else []))
-    return _as_class(module, _fp32_class(type(module), device_type, is_narrow))  # type: ignore[arg-type]
+    return _as_class(module, _cast_class(type(module), device_type, is_narrow))  # type: ignore[arg-type]
 
-# %% ../nbs/api/06_scope.ipynb #428b38a5
+# %% ../nbs/api/06_scope.ipynb #5930cf19
 class Scope:
     "How `model` computes: in `mode` (`None` is fp32), except for the modules in `keep`"
     def __init__(self, model:nn.Module, mode:AMPMode|None, keep:Iterable[nn.Module]=(), autocast_kwargs:dict|None=None):
@@ -83,6 +85,10 @@ class Scope:
         self.kernels = kernels(self.device, mode) if mode else 'native'
         self.scripted = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
         self.keep = {m: bool(narrow_weights(m)) for outer in (keep if mode else [model]*bool(narrow_weights(model))) for m in _with_children(outer)}
+        # DataParallel's threads inherit whether autocast is on, and not its dtype.
+        self.replicated = [m.module for m in model.modules() if isinstance(m, nn.DataParallel) and len(m.device_ids) > 1 and mode is AMPMode.BF16]
+        if any(isinstance(m, torch.jit.ScriptModule) for m in self.replicated):
+            raise ValueError("`DataParallel` would run a TorchScript model in fp16 with no loss scale. For bf16 on several GPUs, use `learn.distrib_ctx()`.")
 
     def autocast(self) -> torch.autocast:
         "The context for the forward pass and the loss"
@@ -91,10 +97,12 @@ class Scope:
 
     def install(self, stack:ExitStack) -> None:
         "Put the kernels and fp32 modules in place until `stack` closes. Backward needs them too, since checkpointing reruns forward."
+        stack.enter_context(guarded())
         if self.kernels == 'widened': stack.enter_context(widened())
         if self.scripted: stack.enter_context(torch.jit.optimized_execution(False))  # It would reuse a graph made for the other mode.
         stack.callback(torch.clear_autocast_cache)  # Under a user's outer autocast, torch would keep casts of the old weights.
         for m, is_narrow in self.keep.items(): stack.enter_context(_in_fp32(m, self.device.type, is_narrow))
+        for m in self.replicated: stack.enter_context(_as_class(m, _cast_class(type(m), self.device.type, False, torch.bfloat16)))  # type: ignore[arg-type]
 
 # %% ../nbs/api/06_scope.ipynb #d071544d
 class SafeBCE(TorchFunctionMode):

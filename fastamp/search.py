@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Setup', 'candidates', 'tuned_cb', 'Search']
 
-# %% ../nbs/api/43_search.ipynb #afb2d134
+# %% ../nbs/api/43_search.ipynb #9fd66d7e
 import gc, math, time
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ from .alerts import one_line
 from .check import examine, policy_for
 from .diagnosis import Verdict
 from .formats import can_be_channels_last, set_layout
-from .hardware import device_name, kernels, synchronize
+from .hardware import device_name, has_tf32, kernels, out_of_memory, synchronize
 from .layout import ChannelsLast
 from .loader import survey
 from .modes import AMPMode, mode_or_fp32
@@ -28,30 +28,32 @@ from .race import Runner, gap, race, winner
 from .ranks import Ranks
 from .table import Table
 from .trial import free_batch, play_batch, rehearse, shaping_cbs
-from .tuned import Tuned, is_compiled
+from .tuned import Tuned, cuda_flags, is_compiled, uses_tf32
 
-# %% ../nbs/api/43_search.ipynb #85d2c2c9
+# %% ../nbs/api/43_search.ipynb #4ff1dc7c
 @dataclass(eq=False)
 class Setup(Runner):
     mode: AMPMode|None = None
     channels_last: bool = False
-    tf32: bool = False
+    tf32: bool|None = None  # `None` leaves torch's setting alone.
     compile: bool|str = False
     cbs: list = field(default_factory=list)
     seconds: float = 0.  # Its step time, on a scale shared by all
 
-    def call(self) -> str: return f"learn.to_fast(amp_mode='{self.mode or 'fp32'}', channels_last={self.channels_last}, compile={self.compile!r}, tf32={self.tf32})"
+    def call(self) -> str:
+        tf32 = uses_tf32() if self.tf32 is None else self.tf32
+        return f"learn.to_fast(amp_mode='{self.mode or 'fp32'}', channels_last={self.channels_last}, compile={self.compile!r}, tf32={tf32})"
     def row(self) -> list[str]:
-        return [f"{self.mode or 'fp32'}{' + TF32'*self.tf32}", 'channels-last' if self.channels_last else 'contiguous',
+        return [f"{self.mode or 'fp32'}{' + TF32'*bool(self.tf32)}", 'channels-last' if self.channels_last else 'contiguous',
                 self.compile if isinstance(self.compile, str) else 'yes' if self.compile else 'no']
 
 def candidates(learn:Learner, device:torch.device, amp_mode:Any, channels_last:bool|None, tf32:bool|None) -> list[Setup]:
     "The uncompiled set-ups, from the simplest and most precise"
     modes = [None, AMPMode.BF16, AMPMode.FP16] if amp_mode is None else [mode_or_fp32(amp_mode)]
     layouts = [False, True][:1 + can_be_channels_last(learn.model)] if channels_last is None else [channels_last]
-    has_tf32 = device.type == 'cuda' and torch.cuda.get_device_capability(device) >= (8, 0)
+    may_gain = has_tf32(device) and not uses_tf32()
     return [Setup(mode=mode, channels_last=layout, tf32=t) for mode in modes
-            for t, layout in product([False, True][:1 + (has_tf32 and mode is None)] if tf32 is None else [tf32 and has_tf32], layouts)]
+            for t, layout in product([None, True][:1 + (may_gain and mode is None)] if tf32 is None else [tf32 and has_tf32(device)], layouts)]
 
 def _ms(seconds:Any) -> str: return f'{seconds*1e3:.3g}' if seconds < .1 else f'{seconds*1e3:,.0f}'
 
@@ -59,7 +61,7 @@ def tuned_cb(setup:Setup, device:torch.device, fixed_shapes:bool) -> Tuned:
     cuda = device.type == 'cuda'
     return Tuned(setup.compile, setup.tf32 if cuda else None, autotune=cuda and fixed_shapes)
 
-# %% ../nbs/api/43_search.ipynb #0eef2d2c
+# %% ../nbs/api/43_search.ipynb #274d7b55
 class Search:
     def __init__(self, learn:Learner, device:torch.device, ranks:Ranks, budget:float, verbose:bool, mode_given:bool):
         self.learn, self.device, self.ranks, self.budget, self.start = learn, device, ranks, budget, time.perf_counter()
@@ -83,7 +85,7 @@ class Search:
         policy = policy_for(self.learn, mode)
         if mode not in self.verdicts:
             set_layout(self.learn.model, False, self.learn.opt)
-            self.verdicts[mode] = examine(policy, self.batch, self.ranks)
+            with cuda_flags(None, self.device.type == 'cuda' and self.fixed_shapes): self.verdicts[mode] = examine(policy, self.batch, self.ranks)
         verdict = self.verdicts[mode]
         if verdict.fatal and verdict.needs_fp32 and not self.mode_given: return f'fails the check: {verdict.fatal.reason}'
         if verdict.keep_fp32 and policy.check is not True and not self.mode_given: return f'fails the check: {verdict.findings[0].reason}'
@@ -122,7 +124,7 @@ class Search:
                 failure = failure or vars(setup.cbs[0]).get('_failure')
         except Exception as e:
             self.errors.append(e.with_traceback(None))
-            failure = 'out of memory' if isinstance(e, torch.OutOfMemoryError) else one_line(e)
+            failure = 'out of memory' if out_of_memory(e) else one_line(e)
         if failure:
             free_batch(self.learn); gc.collect()
             if self.device.type == 'cuda': torch.cuda.empty_cache()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_stock', 'Snapshot', 'rng_state', 'set_rng_state', 'Rollback']
 
-# %% ../nbs/api/08_snapshot.ipynb #57c9b935
+# %% ../nbs/api/08_snapshot.ipynb #584ad2a9
 import random
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from .nested import floats
+from .private import each
 
 # %% ../nbs/api/08_snapshot.ipynb #c0c629ea
 def _refill(box:Any, content:Any) -> None:
@@ -94,7 +95,7 @@ def set_rng_state(device:torch.device, state:list[Tensor]) -> None:
     torch.set_rng_state(state[0])
     if device.type != 'cpu': torch.get_device_module(device).set_rng_state(state[1], device)
 
-# %% ../nbs/api/08_snapshot.ipynb #805c112c
+# %% ../nbs/api/08_snapshot.ipynb #5bf33e88
 class Rollback:
     "A quick snapshot of a model's running statistics and recurrent state"
     def __init__(self, modules:Iterable[nn.Module]):
@@ -111,7 +112,7 @@ class Rollback:
         states, saved = [(vars(m), {k: v[:] if type(v) is list else v for k, v in vars(m).items()}) for m in self.recurrent], []
         for slots in self.groups.values() if buffers else ():
             if live := [(d, k, t) for d, k in slots if k in d and (t := d[k]) is not None]:
-                with torch.no_grad(): saved.append((live, torch._foreach_mul([t for _, _, t in live], 1)))
+                with torch.no_grad(): saved.append((live, each('mul', [t for _, _, t in live], 1)))
         def undo() -> None:
             for attrs, old in states: attrs.update({k: v for k, v in old.items() if k != 'training'})
             for live, copies in saved:

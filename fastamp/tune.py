@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/44_tune.ipynb #a98a2b8c
+# %% ../nbs/api/44_tune.ipynb #35ca9d73
 import warnings
 from dataclasses import replace
 from numbers import Real
 from typing import Any
 import torch
 from fastai.learner import Learner
-from fastai.torch_core import default_device, num_distrib, rank_distrib
+from fastai.torch_core import num_distrib, rank_distrib
 from fastcore.basics import patch
 from .alerts import warn
 from .check import policy_for
@@ -22,12 +22,12 @@ from .loader import survey
 from .precision import MixedPrecision, present_options, set_precision
 from .ranks import Ranks
 from .search import Search, candidates, tuned_cb
-from .trial import trial
+from .trial import fit_device, trial
 from .tuned import Tuned
 
 _COMPILE_MODES = ('default', 'reduce-overhead', 'max-autotune', 'max-autotune-no-cudagraphs')
 
-# %% ../nbs/api/44_tune.ipynb #5eece9a4
+# %% ../nbs/api/44_tune.ipynb #e1eec85b
 @patch
 def to_fast(self:Learner,
     amp_mode:Any=None, # 'fp32', 'bf16' or 'fp16'. An argument left at `None` is searched.
@@ -42,7 +42,7 @@ def to_fast(self:Learner,
         if value not in (None, True, False): raise ValueError(f"`{name}` must be True, False or None, not {value!r}.")
     if compile not in (None, True, False, *_COMPILE_MODES): raise ValueError(f"`compile` must be a bool or one of {', '.join(_COMPILE_MODES)}, not {compile!r}.")
     if not (isinstance(budget, Real) and budget > 0): raise ValueError(f"`budget` must be a positive number of seconds, not {budget!r}.")
-    device, ranks = torch.device(getattr(self.dls, 'device', None) or default_device()), Ranks.world()
+    device, ranks = fit_device(self), Ranks.world()
     setups, verdict = candidates(self, device, amp_mode, channels_last, tf32), None
     if amp_mode is not None and setups[0].mode: require(device, setups[0].mode)
     if len(setups) == 1 and compile is not None and None not in (amp_mode, channels_last):

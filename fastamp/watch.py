@@ -15,12 +15,13 @@ from .nested import all_finite
 from .policy import Policy
 from .ranks import Ranks
 
-# %% ../nbs/api/28_watch.ipynb #d857725c
+# %% ../nbs/api/28_watch.ipynb #10fb6d49
 class Watch:
     "When to examine a batch, during one fit"
     def __init__(self, policy:Policy):
         self.policy, self.learn, self.batches, self.tries = policy, policy.learn, 0, 0
         self.credit = {True: 3., False: 3.}  # For training and for validation, which not every rank need run
+        self.failure = ''  # Why the latest check could not run
         self.with_bad_data: Counter = Counter()
 
     def earn(self, training:bool) -> None: self.credit[training] = min(self.credit[training] + .05, 3)
@@ -32,12 +33,13 @@ class Watch:
 
     def first(self, ranks:Ranks) -> Verdict|None:
         "Check the present batch, forward and backward"
-        self.tries += 1
+        self.tries, self.failure = self.tries + 1, ''
         policy = self.policy
         if any(map(nn.parameter.is_lazy, self.learn.model.parameters())): return None
         try: verdict = policy.examine(ranks, gradients=True)
         except Exception as e:  # The real batch comes next, and raises it if it is the model's own.
-            policy.entry['verdict'] = f'could not run: {one_line(e)}'
+            self.failure = one_line(e)
+            policy.entry['verdict'] = f'could not run: {self.failure}'
             return None
         if verdict.fatal and not verdict.needs_fp32: policy.entry['verdict'] = str(verdict)
         elif not policy.act(verdict) or not verdict.fatal:
@@ -56,7 +58,7 @@ class Watch:
         if not (due or collapsed): return False, ''
         self.credit[training] -= 1
         try: verdict = policy.examine(ranks, gradients=collapsed)
-        except Exception: return False, ''
+        except Exception as e: return False, f'A replay could not run: {one_line(e)}'
         if policy.running_mode() and policy.act(verdict):
             self.credit[training] += 1
             return True, ''

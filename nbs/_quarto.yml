@@ -33,6 +33,7 @@ website:
           - section: Mechanisms
             contents:
               - api/01_alerts.ipynb
+              - api/01_private.ipynb
               - api/02_hardware.ipynb
               - api/03_widen.ipynb
               - api/04_nested.ipynb

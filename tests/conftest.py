@@ -1,6 +1,7 @@
-import os, warnings
+import os, sys, warnings
 
 os.environ.setdefault('MPLBACKEND', 'Agg')
+os.environ.setdefault('USE_HUB_KERNELS', '0')  # On CUDA, transformers would download kernels.
 if 'PYTEST_XDIST_WORKER' in os.environ: os.environ.setdefault('OMP_NUM_THREADS', '1')
 
 import matplotlib.pyplot as plt
@@ -29,8 +30,32 @@ def device(request):
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False): yield request.param
 
 
-@pytest.fixture(params=['fp16', 'bf16'])
-def mode(request): return request.param
+@pytest.fixture
+def cuda(monkeypatch):
+    "For a test that runs on CUDA alone"
+    if not torch.cuda.is_available(): pytest.skip('no CUDA device')
+    monkeypatch.setattr(defaults, 'use_cuda', True)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False): yield 'cuda'
+
+
+NATIVE = [str(m) for m in fastamp.AMPMode if fastamp.hardware.kernels(torch.device('cpu'), m) == 'native']
+
+@pytest.fixture(params=['fp16', 'bf16', *(f'widened {m}' for m in NATIVE)])
+def mode(request, monkeypatch):
+    "Each mode. One that this CPU runs natively is tested on the widened kernels too."
+    if request.param.startswith('widened'): monkeypatch.setattr(torch.cpu, 'get_capabilities', lambda: dict(cpu_name='without 16-bit arithmetic'))
+    return request.param[-4:]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items[:]:
+        given = getattr(getattr(item, 'callspec', None), 'params', {})
+        if 'cuda' in item.fixturenames: item.add_marker('cuda')
+        on_gpu = item.get_closest_marker('cuda')
+        if str(given.get('mode')).startswith('widened') and (on_gpu or 'native_cpu' in item.fixturenames): items.remove(item)
+        if on_gpu and 'fakecuda' in sys.modules and (lack := item.get_closest_marker('real_gpu')):
+            item.add_marker(pytest.mark.skip(f'the stand-in lacks {lack.args[0]}'))
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def assert_no_leak(learn=None):
     assert not torch.is_autocast_enabled('cpu') and not torch.is_autocast_enabled('cuda')
     assert torch.autocast_increment_nesting() == 1
     torch.autocast_decrement_nesting()
-    assert not torch.overrides._get_current_function_mode_stack() and fastamp.widen._switch.users == 0
+    assert not torch.overrides._get_current_function_mode_stack() and fastamp.widen.widened.users == fastamp.widen.guarded.users == 0
     if learn is None: return
     assert not any('forward' in vars(m) or m.forward.__module__ == 'fastamp.scope' for m in learn.model.modules())
     assert not (learn.opt and {'step', 'zero_grad'} & set(vars(learn.opt))) and learn.recorder.run_train

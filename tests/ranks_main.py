@@ -2,6 +2,7 @@
 import os
 
 import torch.distributed as dist
+from accelerate import DistributedDataParallelKwargs
 from fastai.distributed import DistributedDL
 from helpers import *
 
@@ -29,18 +30,18 @@ class Talks(nn.Module):
         return self.inner(x)
 
 
-def run(mode, cbs=(), before=lambda learn: None, loss=None, **options):
+def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), **options):
     set_seed(0)
     items = list(zip(x := torch.randn(192, 8), x[:, :1]))
     dls = DataLoaders.from_dsets(items, items[:32], bs=16, num_workers=0)
     learn = quiet(Learner(dls, mlp().append(Talks()), loss or nn.MSELoss(), cbs=cbs)).to_fp16(amp_mode=mode, init_scale=256, **options)
-    with caught() as warned, learn.distrib_ctx(cpu=True, sync_bn=False):
+    with caught() as warned, learn.distrib_ctx(cpu=True, sync_bn=False, kwargs_handlers=[DistributedDataParallelKwargs(**dict(ddp))]):
         extra = before(learn)
         learn.fit(2, 1e-2)
     report = learn.amp_report()
     return dict(weights=[p.detach() for p in learn.model.parameters()], finite=all(t.isfinite().all() for t in learn.model.state_dict().values()),
                 mode=report.amp_mode, skipped=report.skipped, scale=report.loss_scale, kept=list(report.keep_fp32), losses=len(learn.recorder.losses),
-                warnings=[w for w in warned if 'finite' in w or 'safe' in w], extra=extra)
+                warnings=[w.partition('OutOfMemory')[0] for w in warned if 'finite' in w or 'safe' in w or 'check' in w], extra=extra)
 
 
 def third(cb): return cb.training and cb.train_iter == 2
@@ -55,6 +56,14 @@ def no_room_on_rank_1(learn):
         if RANK == 1 and not torch.is_autocast_enabled('cpu'): raise torch.OutOfMemoryError()
     learn.model.register_forward_hook(hook)
 
+def one_rank_saves(learn):
+    learn.fit(1)
+    if RANK == 0: learn.save('weights', with_opt=False)
+    learn.load('weights', with_opt=False)
+
+def one_rank_has_a_scale(learn):
+    if RANK == 0: learn.amp_state['scaler'].update(init_scale=256., scale=4., norm=None, searching=0, good=0, quiet=0, overflows=0)
+
 def tune(learn):
     learn.to_fast(budget=2, verbose=False)
     return [type(cb).__name__ for cb in learn.cbs if 'fastamp' in type(cb).__module__], learn.bs_find(2**(20 + RANK))
@@ -65,6 +74,8 @@ if __name__ == '__main__':
         fp16=run('fp16', on_rank_1(torch.nan, third)), bf16=run('bf16', on_rank_1(torch.nan, third)), loss=run('fp16', before=infinite_loss),
         first=run('fp16', on_rank_1(1e5, lambda cb: cb.training), lambda learn: list(learn.check_amp(verbose=False).keep_fp32)),
         later=run('fp16', on_rank_1(1e5, third)), valid=run('fp16', on_rank_1(1e5, lambda cb: not cb.training)),
+        static=run('bf16', ddp=dict(static_graph=True)), unchecked=run('bf16', check=False), scale=run('fp16', before=one_rank_has_a_scale),
+        saved=run('fp16', on_rank_1(1e5, lambda cb: cb.training), one_rank_saves),
         failing=run('bf16', before=no_room_on_rank_1), named=run('bf16', keep_fp32='3'), tuned=run('fp16', before=tune)), f'rank{RANK}.pt')
     dist.barrier()
     dist.destroy_process_group()

@@ -83,7 +83,7 @@ def build(name):
     return quiet(LEARNERS[name]())
 
 
-@pytest.mark.parametrize('name', LEARNERS)
+@pytest.mark.parametrize('name', [pytest.param(n, marks=[pytest.mark.real_gpu('sparse tensors')]*(n == 'sparse')) for n in LEARNERS])
 def test_trains_like_fp32(name, mode, device):
     def first_and_last_loss(learn):
         learn.fit(5, 1e-2)

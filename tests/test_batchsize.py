@@ -1,4 +1,6 @@
 "`bs_find`"
+import sys
+
 import pytest
 from fastai.basics import SGD
 from helpers import *
@@ -11,7 +13,7 @@ def deep(): return nn.Sequential(nn.Linear(8, 128), *[nn.Sequential(nn.Linear(12
 
 @pytest.mark.parametrize('method', ['to_fp32', 'to_fp16', 'to_bf16'])
 def test_a_real_fit_at_the_answer_just_fits(method, device):
-    budget = 2**24 if device == 'cpu' else 2**30
+    budget = 2**24 if device == 'cpu' or 'fakecuda' in sys.modules else 2**30
     def peak_of_fit(bs):
         learn = getattr(make(deep, n=3, bs=bs, device=device), method)(**dict(check=False, init_scale=1) if method != 'to_fp32' else {})
         return peak_bytes(torch.device(device), lambda: learn.fit(1)) + sum(t.nbytes for t in learn.model.state_dict().values())
@@ -38,20 +40,22 @@ def test_several_inputs_and_dicts():
     assert 2**22/3 < bs*16*64*4 < 2**22
 
 
-def test_it_recovers_from_running_out_of_memory():
+@pytest.mark.parametrize('error', [
+    torch.OutOfMemoryError(), RuntimeError('cuDNN error: CUDNN_STATUS_ALLOC_FAILED'), RuntimeError('cuDNN error: CUDNN_STATUS_NOT_SUPPORTED.'),
+    RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`'), RuntimeError('CUDA error: out of memory'),
+    RuntimeError('GET was unable to find an engine to execute this computation'), RuntimeError('miopenStatusAllocFailed')], ids=str)
+def test_it_recovers_from_running_out_of_memory(error):
     learn = make().to_bf16()
     def small_card(m, x):
-        if len(x[0]) > 77: raise torch.OutOfMemoryError()
+        if len(x[0]) > 77: raise copy.copy(error)
     learn.model[3].register_forward_pre_hook(small_card)
     with no_trace(learn): assert learn.bs_find(max_memory=2**30) == 77
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
-def test_a_share_of_the_gpu(monkeypatch):
-    monkeypatch.setattr('fastai.torch_core.defaults.use_cuda', True)
+def test_a_share_of_the_gpu(cuda):
     learn = make(deep, device='cuda').to_bf16()
-    assert 1.5 < learn.bs_find(fraction=.2)/learn.bs_find(fraction=.1) < 2.5
+    share = .004 if 'fakecuda' in sys.modules else .1
+    assert 1.5 < learn.bs_find(fraction=2*share)/learn.bs_find(fraction=share) < 2.5
 
 
 @pytest.mark.parametrize('model, kwargs, error, text', [

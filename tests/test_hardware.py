@@ -1,6 +1,7 @@
 "Hardware that is not at hand, by posing as it"
 import threading
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from helpers import *
@@ -20,7 +21,7 @@ def test_cpus(monkeypatch, flags, expected):
 
 def test_a_native_cpu_uses_torchs_kernels(native_cpu, mode):
     learn, users = make().to_fp16(amp_mode=mode), set()
-    learn.fit(1, cbs=at('after_pred', lambda o: users.add(fastamp.widen._switch.users)))
+    learn.fit(1, cbs=at('after_pred', lambda o: users.add(fastamp.widen.widened.users)))
     assert users == {0} and learn.amp_report().kernels == 'native'
 
 
@@ -30,6 +31,28 @@ def test_a_t4_warns_once(monkeypatch):
     with caught() as warned:
         for mode in AMPMode.BF16, AMPMode.BF16, AMPMode.FP16: hardware.require(CUDA, mode)
     assert warned == ['Tesla T4 only emulates bf16, which is slow. `learn.to_fp16()` runs natively.']
+
+
+@pytest.mark.parametrize('arch, bf16, tf32', [('gfx906:sramecc+', 'emulated', False), ('gfx90a', 'native', False), ('gfx942', 'native', True),
+                                              ('gfx1030', 'emulated', False), ('gfx1100', 'native', False)])
+def test_rocm_is_asked_by_architecture(monkeypatch, arch, bf16, tf32):
+    monkeypatch.setattr(torch.version, 'hip', '7.0')
+    for name, f in dict(get_device_properties=lambda d=None: SimpleNamespace(gcnArchName=arch, major=9, minor=0), device=nullcontext).items():
+        monkeypatch.setattr(torch.cuda, name, f)
+    assert (hardware.kernels(CUDA, AMPMode.BF16), hardware.kernels(CUDA, AMPMode.FP16), hardware.has_tf32(CUDA)) == (bf16, 'native', tf32)
+
+
+@pytest.mark.parametrize('name', ['_fused_adamw_', '_foreach_norm', '_foreach_mul_', '_foreach_zero_', '_C._dispatch_keyset_full_after'])
+def test_a_torch_without_one_of_its_private_names(monkeypatch, name):
+    def trained():
+        learn = make(lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))).to_fp16(init_scale=256)
+        learn.fit(2)
+        return learn.model.state_dict()
+    expected = trained()
+    monkeypatch.delattr(f'torch.{name}')
+    for switch in widened, fastamp.widen.guarded: monkeypatch.setattr(switch, 'library', None)
+    with caught() as warned: torch.testing.assert_close(trained(), expected, rtol=0, atol=1e-3)
+    assert len(warned) == 1 and f'torch.{name}' in warned[0]
 
 
 def test_an_old_mac_names_a_mode_that_runs(monkeypatch):

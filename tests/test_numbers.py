@@ -55,6 +55,17 @@ def test_the_loss_runs_under_autocast_and_bce_outside_it(mode, device):
     assert (Spy.seen['mse_loss'], Spy.seen['binary_cross_entropy']) == (True, False)
 
 
+@pytest.mark.parametrize('value, part', [(torch.nan, 0), (torch.nan, 1), (torch.inf, 1)])
+@pytest.mark.parametrize('loss', [nn.BCELoss(), lambda p, y: nn.BCELoss(reduction='none')(p, y).mean()])
+def test_a_bad_batch_does_not_trip_bces_assertion(mode, loss, value, part, device):
+    learn, clean = (make(lambda: mlp().append(nn.Sigmoid()), target=torch.sigmoid, loss=loss, device=device).to_fp16(amp_mode=mode) for _ in range(2))
+    del clean.dls.loaders[0][2]
+    with caught() as warned: spoil(learn, 2, value, part=part).fit(1)
+    clean.fit(1)
+    assert_same(state(learn), state(clean))
+    assert len(warned) == 1 and ['in the input', 'in the target'][part] in warned[0]
+
+
 def test_only_final_activations_run_in_fp32():
     learn = make(lambda: nn.Sequential(nn.Linear(8, 8), nn.Sigmoid(), nn.Linear(8, 1), nn.Softmax(0))).to_bf16()
     with outputs_of(learn.model[1]) as inner, outputs_of(learn.model[3]) as final: learn.fit(1)

@@ -164,3 +164,14 @@ def test_unfreezing_checks_again():
     assert learn.amp_report().check == 'safe'
     learn.unfreeze()
     with pytest.warns(UserWarning, match='underflows'): learn.fit(1)
+
+
+def test_a_check_that_cannot_run_says_so(mode, device):
+    class Hungry(nn.Linear):
+        def forward(self, x):
+            if not torch.is_autocast_enabled(device): raise torch.OutOfMemoryError('no room')
+            return super().forward(x)
+    learn = make(lambda: Hungry(8, 1), device=device).to_fp16(amp_mode=mode, init_scale=256)
+    with caught() as warned: learn.fit(2)
+    assert len(warned) == 1 and 'The check could not run' in warned[0] and 'no room' in warned[0]
+    assert learn.amp_report().check.startswith('could not run') and learn.amp_report().skipped == 0

@@ -47,10 +47,13 @@ def test_reaches_fp32s_accuracy_on_the_digits(device):
     assert exact > .96 and accuracy('to_fp16') > exact - .015 and accuracy('to_bf16') > exact - .015
 
 
-def test_demo(capsys):
-    demo.main(['--epochs', '1'])
+def test_demo(capsys, device, monkeypatch):
+    steps, fused = [], torch._fused_adamw_
+    monkeypatch.setattr(torch, '_fused_adamw_', lambda params, *args, **kwargs: (steps.append(params[0].device.type), fused(params, *args, **kwargs)))
+    demo.main(['--epochs', '1', '--device', device])
     rows = [line.split() for line in capsys.readouterr().out.split('Handwritten digits')[1].splitlines()[2:5]]
     assert [r[0] for r in rows] == ['fp32', 'bf16', 'fp16'] and float(rows[1][4]) < .6*float(rows[0][4])
+    assert all(r[6:] == ['channels_last', 'safe'] and float(r[1][:-1]) > 50 for r in rows[1:]) and set(steps) == {device}
 
 
 def test_one_read_from_the_device_a_step(mode, device, monkeypatch):

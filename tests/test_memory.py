@@ -1,0 +1,68 @@
+"The check needs little more memory than a step"
+import gc, weakref
+
+import pytest
+from fastai.basics import SGD
+from helpers import *
+
+from fastamp.memory import peak_bytes
+
+
+class LoRA(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.base, self.a, self.b = nn.Linear(256, 256, dtype=dtype).requires_grad_(False), nn.Linear(256, 4), nn.Linear(4, 256, bias=False)
+        nn.init.zeros_(self.b.weight)
+    def forward(self, x): return self.base(x) + self.b(self.a(x))
+
+def zero_head(*layers, width):
+    "A last layer at zero makes the check take its fp32 pass too"
+    net = nn.Sequential(*layers, nn.Linear(width, 1))
+    nn.init.zeros_(net[-1].weight)
+    return net
+
+def pool(): return nn.AdaptiveAvgPool2d(1), nn.Flatten()
+def encoder(): return nn.TransformerEncoderLayer(64, 2, 256, batch_first=True)
+
+LEARNERS = {
+    'lora on a 16-bit base': lambda **kw: make(lambda: nn.Sequential(*[LoRA(torch.bfloat16) for _ in range(24)], nn.Linear(256, 1)), shape=(256,), **kw),
+    'lora': lambda **kw: make(lambda: nn.Sequential(*[LoRA(torch.float32) for _ in range(24)], nn.Linear(256, 1)), shape=(256,), **kw),
+    'one wide convolution': lambda **kw: make(lambda: zero_head(nn.Conv2d(3, 64, 3), nn.ReLU(), *pool(), width=64), shape=(3, 48, 48), **kw),
+    'transformer': lambda **kw: make(lambda: zero_head(encoder(), encoder(), nn.Flatten(), width=64*64), shape=(64, 64), **kw),
+    'one long item': lambda **kw: make(lambda: zero_head(*[encoder() for _ in range(6)], nn.Flatten(), width=64*256), shape=(256, 64), bs=1, **kw),
+    'mostly weights': lambda **kw: make(lambda: zero_head(*[nn.Linear(512, 512) for _ in range(6)], width=512), shape=(512,), opt_func=SGD, **kw)}
+
+
+@pytest.mark.parametrize('name', LEARNERS)
+def test_a_checked_fit_peaks_near_an_unchecked_one(name, mode, device, silent):
+    def peak(check):
+        learn = LEARNERS[name](n=2, device=device, lr=0.).to_fp16(amp_mode=mode, check=check, init_scale=1)
+        gc.collect()
+        used = peak_bytes(torch.device(device), lambda: learn.fit(1)) + sum(p.nbytes for p in learn.model.parameters())
+        assert learn.amp_report().check == ('safe' if check else None)
+        return used
+    assert peak(True)/peak(False) < 1.2
+
+
+def test_a_checked_model_is_freed(mode):
+    learn = make().to_fp16(amp_mode=mode)
+    learn.fit(1)
+    model = weakref.ref(learn.model)
+    del learn
+    gc.collect()
+    assert model() is None
+
+
+def test_a_saved_mask_keeps_its_padding():
+    "CUDA's memory-efficient attention needs the strides that the mask was saved with"
+    strides = set()
+    class Masked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x): ctx.save_for_backward(torch.ones(128, 136)[:, :130]); return x*1
+        @staticmethod
+        def backward(ctx, grad): strides.add(ctx.saved_tensors[0].stride()); passes.append(grad.dtype); return grad
+    class Attend(nn.Module):
+        def forward(self, x): return Masked.apply(x)
+    passes = []
+    assert make(lambda: zero_head(nn.Linear(8, 8), Attend(), width=8)).check_amp(verbose=False)
+    assert strides == {(136, 1)} and torch.float32 in passes
