@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-NB ?= $(wildcard nbs/*/*.ipynb)
+NB ?= $(wildcard nbs/*/*.ipynb nbs/api/*/*.ipynb)
 MARK ?= pretrained or not pretrained
 PYTEST = $(BIN)/python -m pytest -n 2 --dist worksteal -q
-QUICK = check faults fused layout numbers repair report saving surface training
+QUICK = check faults fused layout neighbours numbers repair report saving shape surface training
 
 .PHONY: demo test quick lint bench gpu wheels export outputs docs
 

@@ -12,9 +12,9 @@ from fastai.torch_core import default_device
 from sides import Bare, Fastai, Lightning
 from workloads import workloads
 
-from fastamp.hardware import describe
-from fastamp.memory import peak_bytes, saved_bytes
-from fastamp.table import Table
+from fastamp.core.hardware import describe
+from fastamp.compute.memory import peak_bytes, saved_bytes
+from fastamp.core.display import Table
 
 BASE, FAST, TUNED_LOOP = 'fastai fp32', 'fastamp to_fast', 'bare loop, tuned'
 TURN = .1  # Seconds of steps

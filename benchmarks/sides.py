@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from fastai.basics import DataLoaders, Learner, noop
 from fastai.callback.all import ProgressCallback
 
-from fastamp.hardware import synchronize
-from fastamp.nested import floats
+from fastamp.core.hardware import synchronize
+from fastamp.core.tensors import floats
 
 logging.getLogger('lightning.pytorch').setLevel(logging.ERROR)
 # Importing Lightning sets this. It would slow a check that fastai's loop makes at every batch.

@@ -1,7 +1,10 @@
-"Mixed precision for fastai. Importing this package patches `Learner`. Only the names here are public; the submodules are internal."
-from . import batchsize, check, report, tune  # noqa: F401 (each patches Learner)
-from .layout import ChannelsLast
-from .modes import AMPMode
-from .precision import MixedPrecision
+"""Mixed precision for fastai. Importing this package gives `Learner` its methods.
 
-__all__ = ['AMPMode', 'ChannelsLast', 'MixedPrecision']
+The names here are public, and so are `precision`, `layout` and `demo`. The other submodules are internal.
+"""
+from .core.modes import AMPMode
+from .layout import ChannelsLast
+from .precision import MixedPrecision
+from .tools import batchsize, check, fast, report  # noqa: F401 (each adds a method to Learner)
+
+__all__ = ['AMPMode', 'MixedPrecision', 'ChannelsLast']

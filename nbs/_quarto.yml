@@ -1,6 +1,6 @@
 project:
   type: website
-  render: [index.ipynb, api/*.ipynb, tutorials/*.ipynb, guide/*.ipynb, guide/*.qmd]
+  render: [index.ipynb, api/*.ipynb, api/*/*.ipynb, tutorials/*.ipynb, guide/*.ipynb, guide/*.qmd]
 
 format:
   html:
@@ -26,46 +26,18 @@ website:
         contents: [guide/how.ipynb, guide/checks.qmd, guide/switching.qmd, guide/troubleshooting.qmd, guide/distributed.qmd,
                    guide/checkpoints.qmd, guide/benchmarks.qmd, guide/contributing.qmd]
       - section: Reference
-        contents: [api/00_modes.ipynb, api/40_precision.ipynb, api/41_layout.ipynb, api/42_check.ipynb, api/44_tune.ipynb,
-                   api/45_batchsize.ipynb, api/46_report.ipynb]
+        contents: [api/core/04_modes.ipynb, api/precision.ipynb, api/layout.ipynb, api/tools/02_check.ipynb, api/tools/05_fast.ipynb,
+                   api/tools/06_batchsize.ipynb, api/tools/07_report.ipynb]
       - section: Internals
         contents:
-          - section: Mechanisms
-            contents:
-              - api/01_alerts.ipynb
-              - api/01_private.ipynb
-              - api/02_hardware.ipynb
-              - api/03_widen.ipynb
-              - api/04_nested.ipynb
-              - api/05_names.ipynb
-              - api/06_scope.ipynb
-              - api/07_scaling.ipynb
-              - api/08_snapshot.ipynb
-              - api/09_ranks.ipynb
-              - api/10_memory.ipynb
-              - api/11_table.ipynb
-              - api/12_record.ipynb
-              - api/13_probe.ipynb
-              - api/14_diagnosis.ipynb
-              - api/15_plots.ipynb
-              - api/16_race.ipynb
-          - section: Bridges
-            contents:
-              - api/20_lifecycle.ipynb
-              - api/21_formats.ipynb
-              - api/22_fused.ipynb
-              - api/23_ledger.ipynb
-              - api/24_checkpoint.ipynb
-              - api/25_trial.ipynb
-              - api/26_loader.ipynb
-              - api/27_policy.ipynb
-              - api/28_watch.ipynb
-              - api/29_batch.ipynb
-              - api/30_guard.ipynb
-              - api/31_columns.ipynb
-              - api/32_lrfind.ipynb
-              - api/33_tuned.ipynb
-          - api/43_search.ipynb
-          - api/47_demo.ipynb
+          - {section: core, contents: api/core/*.ipynb}
+          - {section: compute, contents: api/compute/*.ipynb}
+          - {section: optim, contents: api/optim/*.ipynb}
+          - {section: diagnosis, contents: api/diagnosis/*.ipynb}
+          - {section: learner, contents: api/learner/*.ipynb}
+          - {section: training, contents: api/training/*.ipynb}
+          - section: tools
+            contents: [api/tools/01_tuned.ipynb, api/tools/03_loader.ipynb, api/tools/04_race.ipynb]
+          - api/demo.ipynb
 
 metadata-files: [nbdev.yml]

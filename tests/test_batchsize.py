@@ -5,7 +5,7 @@ import pytest
 from fastai.basics import SGD
 from helpers import *
 
-from fastamp.memory import peak_bytes
+from fastamp.compute.memory import peak_bytes
 
 
 def deep(): return nn.Sequential(nn.Linear(8, 128), *[nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128), nn.GELU()) for _ in range(8)], nn.Linear(128, 1))

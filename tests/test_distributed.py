@@ -13,7 +13,7 @@ def test_ranks_agree():
     env = os.environ | dict(GLOO_SOCKET_IFNAME='lo0' if sys.platform == 'darwin' else 'lo', CUDA_VISIBLE_DEVICES='', OMP_NUM_THREADS='1', WORLD_SIZE='2',
                             LOCAL_WORLD_SIZE='2', MASTER_ADDR='127.0.0.1', MASTER_PORT=str(port), PYTHONPATH=os.pathsep.join(sys.path))
     ranks = [subprocess.Popen([sys.executable, here/'ranks_main.py'], env=env | dict(RANK=str(r), LOCAL_RANK=str(r))) for r in range(2)]
-    try: assert [p.wait(timeout=300) for p in ranks] == [0, 0]
+    try: assert [p.wait(timeout=120) for p in ranks] == [0, 0]
     finally:
         for p in ranks: p.kill()
     first, second = (torch.load(f'rank{r}.pt') for r in range(2))

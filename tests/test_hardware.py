@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 from helpers import *
 
-from fastamp import AMPMode, hardware
-from fastamp.widen import widened
+from fastamp import AMPMode
+from fastamp.core import hardware
+from fastamp.core.undo import Undo
 
 CPU, CUDA, MPS = map(torch.device, ('cpu', 'cuda', 'mps'))
 
@@ -21,7 +22,7 @@ def test_cpus(monkeypatch, flags, expected):
 
 def test_a_native_cpu_uses_torchs_kernels(native_cpu, mode):
     learn, users = make().to_fp16(amp_mode=mode), set()
-    learn.fit(1, cbs=at('after_pred', lambda o: users.add(fastamp.widen.widened.users)))
+    learn.fit(1, cbs=at('after_pred', lambda o: users.add(len(widened.users))))
     assert users == {0} and learn.amp_report().kernels == 'native'
 
 
@@ -50,7 +51,7 @@ def test_a_torch_without_one_of_its_private_names(monkeypatch, name):
         return learn.model.state_dict()
     expected = trained()
     monkeypatch.delattr(f'torch.{name}')
-    for switch in widened, fastamp.widen.guarded: monkeypatch.setattr(switch, 'library', None)
+    for switch in widened, guarded: monkeypatch.setattr(switch, 'library', None)
     with caught() as warned: torch.testing.assert_close(trained(), expected, rtol=0, atol=1e-3)
     assert len(warned) == 1 and f'torch.{name}' in warned[0]
 
@@ -68,7 +69,7 @@ def test_other_threads_compute_while_kernels_are_switched():
     thread.start()
     try:
         for _ in range(30):
-            with widened(): assert (x.half() @ x.half()).sum() == 512
+            with widened.on(Undo()): assert (x.half() @ x.half()).sum() == 512
     finally: done.set(); thread.join()
     assert results == {512}
 

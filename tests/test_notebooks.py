@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 NBS = Path(__file__).parents[1]/'nbs'
-PAGES = [pytest.param(p, id=p.stem, marks=[pytest.mark.pretrained]*('from_pretrained' in p.read_text('utf-8')))
+PAGES = [pytest.param(p, id=f'{p.parent.name}/{p.stem}', marks=[pytest.mark.pretrained]*('from_pretrained' in p.read_text('utf-8')))
          for p in sorted(NBS.rglob('*.ipynb')) if '.ipynb_checkpoints' not in p.parts]
 
 

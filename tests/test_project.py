@@ -5,7 +5,7 @@ from pathlib import Path
 from notebooks import ROOT, readme
 
 
-def modules(folder): return {p.name: p.read_text('utf-8') for p in (folder/'fastamp').glob('*.py')}
+def modules(folder): return {p.relative_to(folder): p.read_text('utf-8') for p in (folder/'fastamp').rglob('*.py')}
 
 
 def test_the_modules_match_their_notebooks(tmp_path):
@@ -14,7 +14,7 @@ def test_the_modules_match_their_notebooks(tmp_path):
     (tmp_path/'fastamp').mkdir()
     shutil.copy(ROOT/'fastamp/__init__.py', tmp_path/'fastamp')
     subprocess.run([Path(sys.executable).with_name('nbdev-export')], check=True)
-    assert modules(tmp_path) == modules(ROOT), 'run `make export`'
+    assert modules(tmp_path) == modules(ROOT) and len(modules(ROOT)) > 30, 'run `make export`'
 
 
 def test_the_readme_matches_its_notebook(): assert (ROOT/'README.md').read_text('utf-8') == readme(), 'run `make export`'
@@ -24,6 +24,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     shutil.copytree(ROOT/'fastamp', tmp_path/'src/fastamp')
     for name in 'setup.py settings.ini pyproject.toml MANIFEST.in README.md LICENSE'.split(): shutil.copy(ROOT/name, tmp_path/'src')
     subprocess.run([sys.executable, '-m', 'pip', 'install', '-q', '--no-deps', '--target', 'site', './src'], check=True)
-    script = "import fastamp.demo, importlib.metadata as m; assert 'site' in fastamp.__file__; print(*(r for r in m.requires('fastamp') if ';' not in r))"
+    script = "import fastamp.demo, importlib.metadata as m; assert 'site' in fastamp.core.modes.__file__; print(*(r for r in m.requires('fastamp') if ';' not in r))"
     out = subprocess.run([sys.executable, '-c', script], env=os.environ | dict(PYTHONPATH='site'), check=True, capture_output=True, text=True).stdout
     assert [r.split('<')[0].split('>')[0] for r in out.split()] == ['torch', 'fastai', 'fastcore']
+    subprocess.run([sys.executable, '-m', 'fastamp.demo', '--epochs', '1'], env=os.environ | dict(PYTHONPATH='site'), check=True)

@@ -7,7 +7,7 @@ from helpers import *
 from sick import *
 
 from fastamp import *
-from fastamp.record import count_step
+from fastamp.learner.record import count_step
 
 
 def test_it_tells_what_ran_and_not_what_was_asked(mode):

@@ -5,7 +5,7 @@ import pytest
 from helpers import *
 from sick import *
 
-from fastamp.tuned import Tuned
+from fastamp.tools.tuned import Tuned
 
 
 class Clock:
@@ -19,9 +19,9 @@ time = Clock()
 @pytest.fixture(autouse=True)
 def posed_clock(monkeypatch):
     "A step takes 30 ms, plus what a test adds"
-    play = fastamp.search.play_batch
-    for module in fastamp.search, fastamp.loader: monkeypatch.setattr(module, 'time', time)
-    monkeypatch.setattr(fastamp.search, 'play_batch', lambda *args: (time.sleep(.03), play(*args)))
+    play = fastamp.tools.fast.play_batch
+    for module in fastamp.tools.fast, fastamp.tools.loader: monkeypatch.setattr(module, 'time', time)
+    monkeypatch.setattr(fastamp.tools.fast, 'play_batch', lambda *args: (time.sleep(.03), play(*args)))
 
 
 def slow_unless(learn, fast):
@@ -127,7 +127,7 @@ def test_flags_are_set_only_while_this_learner_runs():
 
 
 def test_a_search_on_the_real_clock(device, capsys, monkeypatch):
-    monkeypatch.setattr(fastamp.search, 'time', real_time)
+    monkeypatch.setattr(fastamp.tools.fast, 'time', real_time)
     learn = make(cnn, device=device).to_fast(compile=False, budget=3)
     before = learn.validate()[0]
     learn.fit(5)
