@@ -4,9 +4,9 @@ BIN = $(VENV)/bin
 NB ?= $(wildcard nbs/*/*.ipynb nbs/api/*/*.ipynb)
 MARK ?= pretrained or not pretrained
 PYTEST = $(BIN)/python -m pytest -n 2 --dist worksteal -q
-QUICK = check faults fused layout neighbours numbers repair report saving shape surface training
+QUICK = check faults fidelity fused layout neighbours numbers repair report saving scale shape surface training verdicts
 
-.PHONY: demo test quick lint bench gpu wheels export outputs docs
+.PHONY: demo test quick lint bench sweep gpu wheels export outputs docs
 
 demo: $(VENV)/.base
 	$(BIN)/python -m fastamp.demo
@@ -26,6 +26,9 @@ quick: lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+sweep: $(VENV)/.dev
+	$(BIN)/python benchmarks/sweep.py $(ARGS)
 
 gpu: $(VENV)/.dev $(VENV)/.bench
 	PYTHON=$(BIN)/python bash benchmarks/gpu.sh

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['ChannelsLast']
 
-# %% ../nbs/api/layout.ipynb #30899677
+# %% ../nbs/api/layout.ipynb #491637d0
 from collections.abc import Callable
 from enum import Enum
+from functools import partial
 from typing import Any
 import torch
 import fastai.callback.channelslast as fastai_layout
@@ -16,8 +17,10 @@ from fastai.learner import Learner
 from fastcore.basics import noop, patch
 from fastcore.meta import delegates
 from .core.display import warn
+from .core.hardware import model_device
 from .core.modes import AMPMode
 from .core.rollback import Rollback
+from .core.snapshot import Snapshot
 from .core.undo import Undo
 from .learner.plugin import Plugin, precision_of
 from .learner.record import record_of
@@ -26,12 +29,49 @@ from .optim.fused import zero_grads
 from .optim.strides import contiguous, is_channels_last, set_layout
 from .precision import MixedPrecision, present_options, set_precision
 
-# %% ../nbs/api/layout.ipynb #b2333e7b
-_VIEW_ERRORS = 'view size is not compatible', 'Cannot view a tensor'  # Eager, and compiled
+# %% ../nbs/api/layout.ipynb #dd0045e7
+def _is_view_error(e:Exception) -> bool: return 'view size is not compatible' in str(e) or 'Cannot view a tensor' in str(e)  # Eager, and compiled
 
-class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
-    "Put the model in the channels-last layout, where it stays until `to_contiguous`"
+class _BacksOut(Plugin):
+    "Goes back to the contiguous layout if a `.view` fails, and never applies a step twice"
     _gave_up = _stepped = False
+    _known = 0, 0  # The optimizer, and the number of trainable tensors, that have stepped in this layout
+    def _step_ended(self, taken:bool) -> None: self.__dict__['_stepped'] = True
+
+    def _inside_step(self, step:Callable) -> None:
+        "An optimizer that views its gradients fails half-way. The first time that it meets these weights, there is a way back."
+        opt, model = self.learn.opt, self.learn.model
+        self.__dict__['_stepped'], known = True, (id(opt), sum(p.requires_grad for p in model.parameters()) if self.learn.iter == 0 else self._known[1])
+        untried = known != self._known and not isinstance(opt.step, partial) and is_channels_last(model)
+        before, self.__dict__['_known'] = Snapshot([opt], model_device(model), copy_all=True) if untried else None, known
+        try: return step()
+        except RuntimeError as e:
+            if not (before and _is_view_error(e)): raise
+        before.restore()
+        set_layout(model, False, opt)
+        step()
+        self._give_up()
+
+    def _inside_batch(self, run:Callable) -> None:
+        learn, self.__dict__['_stepped'] = self.learn, False
+        undo = Rollback(state_owners(learn), {}).take(values=True) if learn.iter == 0 else noop  # A `.view` nearly always fails at once.
+        try: return run()
+        except RuntimeError as e:
+            if not (_is_view_error(e) and is_channels_last(learn.model)): raise
+        if not self._stepped: undo()
+        if learn.training: zero_grads(learn.model.parameters())
+        set_layout(learn.model, False, learn.opt)
+        if not self._stepped: run()  # If this fails too, the layout was not the cause.
+        self._give_up()
+
+    def _give_up(self) -> None:
+        self._gave_up = True
+        warn("The model or a callback calls `.view` on a tensor that channels-last reorders, so the model is back in the contiguous layout. "
+             "To use channels-last, replace that `.view` with `.reshape`.")
+
+# %% ../nbs/api/layout.ipynb #0bc9c376
+class ChannelsLast(_BacksOut, fastai_layout.ChannelsLast):
+    "Put the model in the channels-last layout, where it stays until `to_contiguous`"
     @delegates(MixedPrecision)
     def __init__(self,
         amp_mode:Any=None, # With a mode, bring mixed precision along
@@ -54,22 +94,6 @@ class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
         if self._precision: learn.add_cb(self._precision)
     def _removed(self, learn:Learner) -> None:
         if self._precision in learn.cbs: learn.remove_cb(self._precision)
-
-    def _step_ended(self, taken:bool) -> None: self.__dict__['_stepped'] = True
-
-    def _inside_batch(self, run:Callable) -> None:
-        learn, self.__dict__['_stepped'] = self.learn, False
-        undo = Rollback(state_owners(learn), {}).take(values=True) if learn.iter == 0 else noop  # A `.view` nearly always fails at once.
-        try: return run()
-        except RuntimeError as e:
-            if not any(text in str(e) for text in _VIEW_ERRORS) or not is_channels_last(learn.model): raise
-        if not self._stepped: undo()
-        if learn.training: zero_grads(learn.model.parameters())
-        set_layout(learn.model, False, learn.opt)
-        if not self._stepped: run()  # If this fails too, the layout was not the cause.
-        self._gave_up = True
-        warn("The model or a callback calls `.view` on a tensor that channels-last reorders, so the model is back in the contiguous layout. "
-             "To use channels-last, replace that `.view` with `.reshape`.")
 
 # %% ../nbs/api/layout.ipynb #3f69fe50
 def set_layout_cb(learn:Learner, channels_last:bool) -> Learner:

@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['MixedPrecision']
 
-# %% ../nbs/api/precision.ipynb #49752db6
+# %% ../nbs/api/precision.ipynb #8e01a305
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
+from weakref import ref
 import fastai.callback.fp16 as fastai_fp16
 from fastai.callback.core import CancelStepException
 from fastai.learner import Learner
-from fastcore.basics import patch
+from fastcore.basics import noop, patch
 from fastcore.meta import delegates
-from .compute.scope import SafeBCE
 from .core.display import warn
 from .core.modes import AMPMode
-from .core.modules import patterns, resolve
+from .core.modules import is_inside, named_modules, patterns, resolve
 from .core.tensors import widen
 from .core.undo import Undo
+from .diagnosis.compare import is_layer
+from .learner.grounds import bare_model
 from .learner.plugin import PRECISIONS, precision_of
 from .optim.scaler import scaler_options
 from .training.batch import Batch, Phase
@@ -43,7 +45,7 @@ def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
         if k in ('dtype', 'device', 'device_type'): hint = " The dtype follows `amp_mode`, and the device follows the model."
         raise TypeError(f"{where} has no option `{k}`.{hint} Its options are: {', '.join(known)}.")
 
-# %% ../nbs/api/precision.ipynb #441082eb
+# %% ../nbs/api/precision.ipynb #dcaf6230
 class _Autocast:
     "`MixedPrecision.autocast`. Entering it casts as the forward pass does; leaving it first suspends the batch's own casting."
     def __init__(self, run:Run): self.run, self.entered, self.suspended = run, list[Undo](), list[Batch]()
@@ -60,11 +62,19 @@ class _Autocast:
 class _Options(BatchGuard):
     "What `MixedPrecision` does with its options"
     _names = list[str]()
+    _named_in: Callable = staticmethod(noop)
     def _validate(self, learn:Learner) -> None:
         # Names outlast modules and classes, which distributed training replaces when it converts BatchNorm.
-        self._names = resolve(learn.model, self.keep_fp32)
+        self._names, self._named_in = resolve(learn.model, self.keep_fp32), ref(bare_model(learn))
 
-    def _repairs(self, learn:Learner, mode:Any) -> Repairs: return Repairs(learn, AMPMode(mode), self.check, [*self.keep_fp32, *self._names])
+    def _added(self, learn:Learner) -> None:
+        super()._added(learn)
+        layers = [name for name, m in named_modules(learn.model).items() if is_layer(m)]
+        if self._names and all(any(is_inside(name, kept) for kept in self._names) for name in layers):
+            warn(f"`keep_fp32` selects the whole model, so nothing runs in {self.amp_mode}. Name fewer modules, or call `learn.to_fp32()`.")
+
+    def _repairs(self, learn:Learner, mode:Any) -> Repairs:
+        return Repairs(learn, AMPMode(mode), self.check, [*self.keep_fp32, *self._names], self._named_in())
 
     def _new_run(self) -> Run:
         self._autocast = _Autocast(run := Run(self._repairs(self.learn, self.amp_mode), self.autocast_kwargs, self.kwargs))
@@ -75,12 +85,23 @@ class _Options(BatchGuard):
         if not self._fitting: self.scales: list[float] = []
         with self.learn.added_cbs([ColumnNames(), ColumnValues()] if logs else []): super()._around_fit(fit)
 
+    def _inside_backward(self, backward:Callable) -> None:
+        scaler = self._run().scaler
+        backward()
+        scaler.expecting = False
+
+    def _inside_step(self, step:Callable) -> None:
+        if (run := self._run()).scaler.scaled and not run.scaler.unscaled:  # A later callback has run a second, scaled backward pass.
+            run.scaler.unscale_(run)
+            if not run.judge(): raise CancelStepException()
+        step()
+
     @property
     def autocast(self) -> Any:
         "During a fit, a context that casts as the forward pass does"
         return self._autocast if self._recovery else None
 
-# %% ../nbs/api/precision.ipynb #5678e16e
+# %% ../nbs/api/precision.ipynb #a488df3f
 class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
     "Train and predict in fp16 or bf16, on whatever device the model is on"
     def __init__(self,
@@ -118,7 +139,7 @@ class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
     def after_pred(self) -> None:
         "Widen the prediction, keeping its structure"
         self.learn.pred = widen(self.learn.pred, objects=True)
-        if (batch := self._run().batch).phase is Phase.FORWARD: batch.casting.enter(SafeBCE)
+        if (run := self._run()).batch.phase is Phase.FORWARD: run.scope.start_loss(run.batch.casting)
 
     def after_loss(self) -> None:
         "Leave autocast"

@@ -90,7 +90,7 @@ def test_a_wrong_backward_kernel(mode):
 def test_rounding_is_not_called_a_wrong_kernel():
     class Embed(nn.Module):
         def forward(self, x): return torch.sin(x*1000)
-    assert findings(around(Embed()).check_amp('bf16', verbose=False)) == [('coarse', '1')]
+    assert findings(around(Embed()).check_amp('bf16', verbose=False)) == [('coarse', '1'), ('magnified', '0')]
 
 
 def test_gradients_that_underflow_at_the_best_scale():

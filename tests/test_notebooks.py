@@ -1,12 +1,12 @@
 "Run every notebook, each in a process of its own, since they patch `Learner`."
-import multiprocessing, os, tempfile
+import multiprocessing, os, re, tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 
 NBS = Path(__file__).parents[1]/'nbs'
-PAGES = [pytest.param(p, id=f'{p.parent.name}/{p.stem}', marks=[pytest.mark.pretrained]*('from_pretrained' in p.read_text('utf-8')))
+PAGES = [pytest.param(p, id=f'{p.parent.name}/{p.stem}', marks=[pytest.mark.pretrained]*bool(re.search('from_pretrained|a1_in1k', p.read_text('utf-8'))))
          for p in sorted(NBS.rglob('*.ipynb')) if '.ipynb_checkpoints' not in p.parts]
 
 

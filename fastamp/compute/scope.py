@@ -66,10 +66,11 @@ def _with_children(module:nn.Module) -> list[nn.Module]:
     "A container's own `forward` may never be called, as when its parent loops over it"
     return [module, *(() if isinstance(module, torch.jit.ScriptModule) else (m for child in module.children() for m in _with_children(child)))]
 
-# %% ../../nbs/api/compute/02_scope.ipynb #1673e57f
+# %% ../../nbs/api/compute/02_scope.ipynb #cc7cd341
 class Scope:
-    "How `model` computes: in `mode` (`None` is fp32), except for the modules in `keep`"
-    def __init__(self, model:nn.Module, mode:AMPMode|None, keep:Iterable[nn.Module]=(), autocast_kwargs:dict|None=None):
+    "How `model` computes: in `mode` (`None` is fp32), except for the modules in `keep`, and the loss if it `keeps_loss`"
+    def __init__(self, model:nn.Module, mode:AMPMode|None, keep:Iterable[nn.Module]=(), autocast_kwargs:dict|None=None, keeps_loss:bool=False):
+        self.keeps_loss = keeps_loss
         self.device, self.mode, self.autocast_kwargs = model_device(model), mode, autocast_kwargs or {}
         self.kernels = kernels(self.device, mode) if mode else 'native'
         self.scripted = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
@@ -84,6 +85,10 @@ class Scope:
         "The context for the forward pass and the loss"
         if self.mode is None: return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, self.mode.dtype, **self.autocast_kwargs)
+
+    def start_loss(self, undo:Undo) -> None:
+        undo.enter(SafeBCE)
+        if self.keeps_loss: undo.enter(torch.autocast, self.device.type, None, False)
 
     def switch_kernels(self, undo:Undo) -> None:
         guarded.on(undo)

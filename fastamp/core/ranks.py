@@ -10,10 +10,13 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-# %% ../../nbs/api/core/08_ranks.ipynb #507342b8
+# %% ../../nbs/api/core/08_ranks.ipynb #f63d1fe8
 class Ranks:
     "The processes of `group`, or this one alone. All must make the same calls in the same order."
-    def __init__(self, group:Any=None): self.group, self.size = group, 1 if group is None else dist.get_world_size(group)
+    def __init__(self, group:Any=None):
+        self.group = group
+        self.size, self.rank = (1, 0) if group is None else (dist.get_world_size(group), dist.get_rank(group))
+
 
     @classmethod
     def of(cls, model:nn.Module) -> 'Ranks':

@@ -5,101 +5,148 @@
 # %% auto #0
 __all__ = ['Probe']
 
-# %% ../../nbs/api/diagnosis/04_probe.ipynb #12566ac1
-import math, sys, traceback
+# %% ../../nbs/api/diagnosis/04_probe.ipynb #00ecbe16
+import math, re, sys, traceback
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
+from contextlib import nullcontext
 from functools import partial, update_wrapper
 from typing import Any
+from weakref import ref
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from ..compute.scope import Scope, call_fp32
-from ..core.modes import AMPMode
-from ..core.modules import is_stock, named_modules
+from ..core.modes import AMPMode, is_16bit
+from ..core.modules import LOSS, is_stock, named_modules
 from ..core.private import private
-from ..core.tensors import floats, map_tensors
+from ..core.tensors import floats, map_tensors, tensors_in
 from ..core.undo import Undo
 from .compare import Comparison, can_rerun, compared, is_layer, retried
 from .reference import Widening, compact_saving
-from .trace import Event, Layer, Slip, Span, Trace, sample
+from .trace import Channels, Event, Layer, Slip, Span, Trace, sample
 
-# %% ../../nbs/api/diagnosis/04_probe.ipynb #6d2ea7e2
-def _sizes(t:Tensor, peak:float, scale:float=1.) -> tuple[float, float]:
-    values = sample(t).abs()
-    return float(values.masked_fill(values == 0, math.nan).nanmedian())/scale, peak/scale
-
+# %% ../../nbs/api/diagnosis/04_probe.ipynb #dbd90338
 def _note_gradient(trace:Trace, name:str, layer:Layer, grad:Tensor|None) -> None:
     "A hook. If it held the probe, and so the loss, there would be a cycle through the graph, which nothing frees."
     if grad is None or trace.scale is None or not floats(grad): return
-    layer.gradient = _sizes(grad, Span.of(grad).peak, trace.scale)
+    layer.gradient = sample(grad)/trace.scale, Span.of(grad).peak/trace.scale
     trace.flow.append((name, layer.gradient[1]))
 
 def _is_transformed() -> bool: return (private('_C._are_functorch_transforms_active') or bool)()  # Under `vmap`, values cannot be read.
 
-# %% ../../nbs/api/diagnosis/04_probe.ipynb #a4788ce4
-class _Watcher(TorchFunctionMode):
-    "Stands in for every module's `forward`. As a mode, it sees the operations in their own code."
-    def __init__(self, scope:Scope, modules:dict[str, nn.Module], compare:bool):
-        self.scope, self.compare, self.trace = scope, compare, Trace()
-        self.has_weights = {m: next(m.parameters(), None) is not None for m in modules.values() if is_layer(m)}  # For each layer
-        self.watching = self.in_own_code = False
-        self.calls: Counter = Counter()
-        self.stack: list[str] = []
+# %% ../../nbs/api/diagnosis/04_probe.ipynb #fbbf893a
+# A rounded angle or a changed choice may not show in a module's output until it has learnt.
+_TELLING = {'sin', 'cos', 'argmax', 'argmin', 'topk'}
+_CHANCE = re.compile(r'dropout|^rand|^(normal|uniform|exponential)_$|^scaled_dot_product_attention$')
+
+def _calmly(func:Callable, name:str, args:tuple, kwargs:dict) -> Any:
+    if 'dropout' in name and args and isinstance(args[0], Tensor): return args[0]
+    if name == 'scaled_dot_product_attention': return func(*args[:4], *[0.]*(len(args) > 4), *args[5:], **{k: v for k, v in kwargs.items() if k != 'dropout_p'})
+    if name in ('normal_', 'uniform_', 'exponential_') and is_16bit(args[0]): return args[0].copy_(func(args[0].float(), *args[1:], **kwargs))
+    if name not in ('rand', 'randn', 'rand_like', 'randn_like'): return func(*args, **kwargs)
+    dtype = kwargs.get('dtype') or (args[0].dtype if name.endswith('like') else None)
+    return func(*args, **kwargs | dict(dtype=torch.float32)).to(dtype) if dtype in (torch.float16, torch.bfloat16) else func(*args, **kwargs)
+
+def _calm_down(undo:Undo, m:nn.Module) -> None:
+    if isinstance(m, (nn.MultiheadAttention, nn.RNNBase)): undo.shadow(m, dropout=0.)
+    elif is_stock(m) and type(m).__name__.endswith(('Dropout', 'Dropout1d', 'Dropout2d', 'Dropout3d', 'RReLU')): undo.shadow(m, training=False)
+
+# %% ../../nbs/api/diagnosis/04_probe.ipynb #5938fffc
+class _Noting:
+    "Turns tensors into a trace's events"
+    def __init__(self) -> None:
+        self.trace, self.calls, self.stack = Trace(), Counter[tuple](), list[str]()
         self.producer: str|None = None
+        self.known: dict[int, tuple] = {}  # One tensor passes through several events.
+
+    def _measured(self, t:Tensor) -> tuple:
+        version = None if t.is_inference() else t._version
+        if (known := self.known.get(id(t))) is None or known[0]() is not t or known[1] != version:
+            known = self.known[id(t)] = ref(t), version, Span.of(t), sample(t)
+        return known[2:]
+
+    def note(self, name:str, side:str, x:Any, stored:Iterable=(), norm:nn.Module|None=None) -> Event:
+        self.calls[name, side] += 1
+        with (private('_C.DisableTorchFunction') or nullcontext)():
+            measured = [*map(self._measured, tensors := floats(x))]
+            channels = Channels.of(norm, tensors[0]) if norm is not None and tensors else None
+            picks = [t for t in tensors_in([x, *stored]) if t.dtype in (torch.int64, torch.int32, torch.bool) and t.layout is torch.strided]
+            event = Event((name, side, self.calls[name, side]), [m[0] for m in measured], self.stack[-1] if self.stack else None, self.producer,
+                          [m[1] for m in measured], [sample(t) for t in picks if side == 'out' and not t.is_nested], channels)
+        self.trace.events.append(event)
+        return event
+
+    def note_layer(self, name:str, out:Tensor, event:Event) -> None:
+        layer = self.trace.layers[name] = Layer(event.spans[0].narrow, (event.samples[0], event.spans[0].peak))
+        self.trace.sizes.append(out.numel())
+        if out.grad_fn is not None: out.register_hook(partial(_note_gradient, self.trace, name, layer))
+
+def _stored(m:nn.Module) -> list:
+    return [] if is_stock(m) else [v for v in (*vars(m).values(), *dict.values(m._buffers)) if isinstance(v, Tensor) and not v.is_floating_point()]
+
+# %% ../../nbs/api/diagnosis/04_probe.ipynb #1feb6b0e
+class _Watcher(_Noting, TorchFunctionMode):
+    "Stands in for every module's `forward`. As a mode, it sees the operations in their own code, and in the loss."
+    def __init__(self, scope:Scope, modules:dict[str, nn.Module], compare:Container[str], calm:bool):
+        super().__init__()
+        self.scope, self.compare, self.calm = scope, compare, calm
+        self.has_weights = {m: next(m.parameters(), None) is not None for m in modules.values() if is_layer(m)}  # For each layer
+        self.norms = [m for m in modules.values() if 'running_var' in m._buffers][:16]  # Deeper down, the error so far hides a channel's own.
+        self.watching = self.in_own_code = False
 
     def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
-        if not self.in_own_code or _is_transformed(): return func(*args, **kwargs or {})
-        out, slip = retried(func, self.scope.device.type, args, kwargs or {})
-        if slip is not None: self.trace.slips.append(Slip(self.stack[-1], self.producer, getattr(func, '__name__', 'an operation').strip('_'), slip))
+        name, kwargs = getattr(func, '__name__', 'an operation'), kwargs or {}
+        if name == '__get__' or 'empty' in name or _is_transformed(): return func(*args, **kwargs)
+        if self.calm and _CHANCE.search(name): return _calmly(func, name, args, kwargs)
+        if not self.in_own_code: return func(*args, **kwargs)
+        out, slip = retried(func, self.scope.device.type, args, kwargs) if self.scope.mode else (func(*args, **kwargs), None)
+        if slip is not None: self.trace.slips.append(Slip(self.stack[-1] if self.stack else None, self.producer, name.strip('_'), slip))
+        if not self.stack: self.trace.narrow_loss |= slip is not None or isinstance(out, Tensor) and is_16bit(out)
+        elif name in _TELLING: self.note(self.stack[-1], name, out)
         return out
-
-    def _note(self, name:str, side:str, x:Any) -> list[Span]:
-        self.calls[name, side] += 1
-        spans = [Span.of(t) for t in floats(x)]
-        self.trace.events.append(Event((name, side, self.calls[name, side]), spans, self.stack[-1] if self.stack else None, self.producer))
-        return spans
 
     def call(self, name:str, m:nn.Module, forward:Callable, /, *args:Any, **kwargs:Any) -> Any:
         if not self.watching or _is_transformed(): return forward(*args, **kwargs)
         outer, self.in_own_code = self.in_own_code, False
         try: return self._watched(name, m, forward, args, kwargs)
-        finally: self.in_own_code, self.watching = outer, True
+        finally: self.in_own_code, self.watching = outer or not self.stack, True
 
     def _watched(self, name:str, m:nn.Module, forward:Callable, args:tuple, kwargs:dict) -> Any:
-        inputs, layer, weighted = self._note(name, 'in', (args, kwargs)), m in self.has_weights, self.has_weights.get(m)
+        inputs = self.note(name, 'in', (args, kwargs), norm=m if m in self.norms else None).spans
+        layer, weighted = m in self.has_weights, self.has_weights.get(m)
         self.stack.append(name)
         may_be_narrow = (weighted or any(s.narrow for s in inputs)) and m not in self.scope.keep and torch.is_autocast_enabled(self.scope.device.type)
-        if self.compare and layer and may_be_narrow and can_rerun(m, (args, kwargs)):
+        if name in self.compare and layer and may_be_narrow and can_rerun(m, (args, kwargs)):
             self.watching = False
             out = compared(Comparison(name, m, forward, self.scope, self.trace), args, kwargs, 0. if weighted else max(s.peak for s in inputs))
         else:
-            self.in_own_code = not (layer and may_be_narrow and is_stock(m))
+            self.in_own_code = not (layer and is_stock(m) or isinstance(m, nn.Sequential) and is_stock(m))
             out = forward(*args, **kwargs)
             self.in_own_code = False
-        spans = self._note(name, 'out', out)
+        event = self.note(name, 'out', out, _stored(m))
         if weighted: self.producer = name
-        if layer and spans:
-            first = floats(out)[0]
-            sizes = self.trace.layers[name] = Layer(spans[0].narrow, _sizes(first, spans[0].peak))
-            if first.grad_fn is not None: first.register_hook(partial(_note_gradient, self.trace, name, sizes))
+        if layer and event.spans: self.note_layer(name, floats(out)[0], event)
         self.stack.pop()
-        if not name: self.trace.head = self.producer
+        if not self.stack and not name:
+            self.trace.head = self.producer
+            if self.scope.keeps_loss: torch.set_autocast_enabled(self.scope.device.type, False)
         return out
 
-# %% ../../nbs/api/diagnosis/04_probe.ipynb #5bc2f5a2
+# %% ../../nbs/api/diagnosis/04_probe.ipynb #b1bd532c
 class Probe(_Watcher):
     "Until `undo` closes, `model` runs uncompiled in `mode`, and is watched"
     def __init__(self,
         undo:Undo,
         model:nn.Module,
         mode:AMPMode|None,
-        keep:Iterable[nn.Module]=(), # Modules that run in fp32
-        compare:bool=False # Compare each layer with itself in fp32, and carry on from the fp32 result where they differ
+        keep:Collection[str]=(), # What runs in fp32
+        compare:Container[str]=(), # Layers to compare with themselves in fp32. Where they differ, the pass goes on from the fp32 result.
+        calm:bool=False
     ):
         modules = named_modules(model)
-        super().__init__(Scope(model, mode, keep), modules, compare)
+        super().__init__(Scope(model, mode, [modules[name] for name in keep if name != LOSS], keeps_loss=LOSS in keep), modules, compare, calm)
         self.undo, self.origins = undo, WeakIdKeyDictionary()
         self.weights = {name: [p for p in m.parameters(recurse=False) if p.requires_grad] for name, m in modules.items()}
         undo.shadow(self, loss=None)
@@ -110,16 +157,17 @@ class Probe(_Watcher):
         for name, m in modules.items():
             forward = partial(call_fp32, m.forward, self.scope.device.type, []) if widens else m.forward
             undo.shadow(m, forward=update_wrapper(partial(self.call, name, m, forward), m.forward, updated=()))
+            if calm: _calm_down(undo, m)
             if widens: undo.shadow(m, **{k: Widening(vars(m)[k], self.origins) for k in ('_parameters', '_buffers')})
             if isinstance(m, nn.DataParallel): undo.shadow(m, device_ids=[])  # It then calls its module, on one device.
 
-    def forward(self, run:Callable[[], tuple[Any, Tensor|None]]) -> None:
+    def forward(self, run:Callable[[], tuple[Any, Tensor|None]], watch:bool=True) -> None:
         "Watch `run`, which returns the prediction and the loss"
-        t, self.watching = self.trace, True
+        t, self.watching = self.trace, watch
         try:
             with self.scope.autocast(), Undo() as undo:
-                if self.compare: undo.enter(lambda: self)
-                elif not self.scope.mode: undo.enter(compact_saving, self.origins)
+                undo.enter(lambda: self)
+                if not self.scope.mode: undo.enter(compact_saving, self.origins)
                 pred, self.loss = run()
             t.pred = map_tensors(Tensor.detach, pred, objects=True)
             t.finite_pred = all(Span.of(p).peak < math.inf for p in floats(t.pred, objects=True))
@@ -127,7 +175,7 @@ class Probe(_Watcher):
         except Exception as e:
             t.error, t.raised_in = t.error or e, self.stack[-1] if self.stack else None
             traceback.clear_frames(e.__traceback__)  # They hold activations.
-        finally: self.watching = False
+        finally: self.watching = self.in_own_code = False
 
     def backward(self, scale:float) -> None:
         "Watch the gradients of the loss times `scale`. The weights must have none yet, and each is dropped once it is measured."

@@ -47,7 +47,7 @@ class ScaleState(TypedDict, total=False):
     quiet: int
     overflows: int
 
-# %% ../../nbs/api/optim/03_scaler.ipynb #c3cac1e8
+# %% ../../nbs/api/optim/03_scaler.ipynb #c68bb9e7
 class _ScaleRules(GradScaler):
     def __init__(self, state:ScaleState, enabled:bool=True, init_scale:float|None=None, **options:Any):
         super().__init__('cpu', enabled=enabled, **options)  # It makes no tensor, so it is tied to no device.
@@ -65,15 +65,18 @@ class _ScaleRules(GradScaler):
     def succeeded(self, norm:float) -> None:
         "Count a good step, and grow the scale when it is time"
         if not self.is_enabled(): return
-        s = self.state
+        s, start = self.state, self.init_scale or START_SCALE
+        if (s['scale'] <= 1 or s['overflows'] > 2) and s['scale'] < start and norm*s['scale'] < 1:
+            self._set(min(start, 2.**math.floor(math.log2(256/norm)) if norm else max(s['scale'], 1.)))
         s['norm'], s['overflows'] = norm, 0
         s['searching'] = max(s['searching'] - 1, 0)
+        if not norm and s['scale'] >= start: return
         s['good'] += 1
         s['quiet'] = s['quiet'] + 1 if norm*s['scale'] < 1 else 0
         starved = self.automatic and s['quiet'] >= _SETTLED
         if not starved and s['good'] < self.get_growth_interval(): return
         s['good'] = s['quiet'] = 0
-        self._set(s['scale']*(16 if starved else self.get_growth_factor()))
+        self._set(min(s['scale']*(16 if starved else self.get_growth_factor()), math.inf if norm else start))
 
     def may_be_to_blame(self) -> bool:
         "Could the scale have caused the overflow that has just happened?"
@@ -105,12 +108,13 @@ def grad_norms(params:Iterable[Tensor]) -> list[Tensor]:
         norms += found if key == (device, torch.float32) else [n.to(device, torch.float32) for n in found]
     return norms
 
-# %% ../../nbs/api/optim/03_scaler.ipynb #ec480194
+# %% ../../nbs/api/optim/03_scaler.ipynb #4fe17879
 class LossScaler(_ScaleRules):
     "A `GradScaler` whose state is a plain dict on the host, so that it outlives a fit"
     def __init__(self, *args:Any, **options:Any):
         super().__init__(*args, **options)
         self.scaled = False  # Has a scaled loss gone into the gradients that have built up?
+        self.expecting = False  # Is a scaled loss waiting for its backward pass?
         self.unscaled: dict[int, Tensor] = {}  # The parameters whose gradients have since been unscaled
         self._norms: list[float] = []
 
@@ -120,7 +124,8 @@ class LossScaler(_ScaleRules):
         if self.is_enabled(): self.state['scale'], self.state['good'] = state_dict['scale'], state_dict['_growth_tracker']
 
     def scale(self, outputs:Any) -> Any:
-        self.scaled = self.is_enabled()
+        if self.unscaled: self.end_batch(zeroed=False)  # A second backward pass, after the first was unscaled
+        self.scaled = self.expecting = self.is_enabled()
         if not self.scaled: return outputs
         return map_tensors(lambda t: widen(t)*self.get_scale(), outputs if isinstance(outputs, (Tensor, list, tuple)) else list(outputs))
 

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['AMPCheck']
 
-# %% ../../nbs/api/tools/02_check.ipynb #a6220ddf
+# %% ../../nbs/api/tools/02_check.ipynb #ac757345
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 from fastai.learner import Learner
 from fastcore.basics import patch
@@ -15,28 +17,33 @@ from ..core.modes import AMPMode
 from ..core.ranks import Ranks
 from ..core.undo import Undo, tidy
 from ..diagnosis.exam import Verdict
-from ..diagnosis.plots import plot_ranges
+from ..diagnosis.fidelity import Agreement, in_words
+from ..diagnosis.plots import plot_layers
+from ..diagnosis.rules import batches_to_pool
+from ..learner.grounds import review_grounds
 from ..learner.plugin import precision_of
 from ..learner.trial import is_distributed, play_batch, rehearse, shaping_cbs, start_trial, training_batches
 from ..precision import MixedPrecision, present_options
 from .tuned import keep_autotuning_open, set_cuda_flags
 from ..training.repairs import Repairs
 
-# %% ../../nbs/api/tools/02_check.ipynb #35ed4207
-_KINDS = dict(overflow='overflow', kernel='wrong kernel', gradient='gradient', coarse='too coarse', unsupported='unsupported', fp32='also in fp32')
+# %% ../../nbs/api/tools/02_check.ipynb #b6c28efa
+_KINDS = dict(overflow='overflow', kernel='wrong kernel', gradient='gradient', coarse='too coarse', unsupported='unsupported', fp32='also in fp32',
+              magnified='magnified', choice='changed choices', loss='loss')
 
 class AMPCheck:
     "The result of `check_amp`. It is truthy if the mode is safe as the learner stands."
     def __init__(self, verdict:Verdict, repairs:Repairs):
         self.amp_mode, self.findings, self.keep_fp32 = verdict.mode, verdict.findings, repairs.made() | verdict.keep_fp32
-        self._layers = verdict.layers
-        self._scale, found = verdict.scale, verdict.findings
+        self._verdict, found = verdict, verdict.findings
+        self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(verdict.agreement.get, Agreement.__annotations__)
         rows = [[_KINDS[f.kind], f.module or '', f.reason.replace('`', "'")] for f in found[:8]]
         notes = [f'And {len(found) - 8} more, in `findings`.']*(len(found) > 8)
         if verdict.keep_fp32: notes.append(repairs.advice(verdict) + (' Training does so by itself.' if repairs.check is True else ''))
         elif verdict.needs_fp32: notes.append(f'No repair makes {verdict.mode} safe. {repairs.advice(verdict)}')
         elif found: notes.append('The precision is not to blame. Mend the data or the model, and check again.')
         elif kept := repairs.reasons(): notes.append(f"With these in fp32: {', '.join([*kept][:4])}{f' and {len(kept) - 4} more'*(len(kept) > 4)}.")
+        if verdict.agreement: notes.append(f"{'With that, against' if found else 'Against'} fp32: {in_words(verdict.agreement)}.")
         state = 'safe' if not found else 'not safe as it stands' if verdict.keep_fp32 or verdict.needs_fp32 else 'cannot be judged'
         self._table = Table(f"{verdict.mode} on {device_name(model_device(repairs.learn.model))}: {state}", ['problem', 'module', 'detail'], rows, notes)
 
@@ -45,24 +52,26 @@ class AMPCheck:
     def _repr_html_(self) -> str: return self._table._repr_html_()
 
     def plot(self) -> Any:
-        "Plot each layer's activations and gradients against the limits of the format. Returns the two axes."
-        return plot_ranges(self._layers, self.amp_mode, self._scale, {f.module for f in self.findings} | set(self.keep_fp32))
+        "Plot each layer's error (bf16) or range (fp16), and its gradient. Returns the two axes."
+        return plot_layers(self._verdict, {f.module for f in self.findings} | set(self.keep_fp32))
 
-# %% ../../nbs/api/tools/02_check.ipynb #6fe6997d
+# %% ../../nbs/api/tools/02_check.ipynb #aba77087
 def repairs_for(learn:Learner, mode:AMPMode) -> Repairs:
     "The learner's options and repairs, as they would apply to `mode`"
     return cb._repairs(learn, mode) if isinstance(cb := precision_of(learn), MixedPrecision) else Repairs(learn, mode)
 
-def examine(repairs:Repairs, batch:Any, ranks:Ranks) -> Verdict:
-    "Inside a trial, diagnose `batch` as the learner's callbacks hand it to the model"
+def examine(repairs:Repairs, batch:Any, ranks:Ranks, more:Iterator|None=None) -> Verdict:
+    "Inside a trial, diagnose `batch` as the learner's callbacks hand it to the model. Small batches borrow targets from `more`."
     learn, verdicts = repairs.learn, []
     require(model_device(learn.model), repairs.mode)
-    def work() -> None: verdicts.append(repairs.examine(ranks, gradients=True, all_cbs=True))
+    def work() -> None:
+        earlier = [other[-len(learn.yb):] for other in islice(more or (), batches_to_pool(learn.yb))]
+        verdicts.append(repairs.examine(ranks, gradients=True, all_cbs=True, earlier=earlier))
     rehearse(learn, shaping_cbs(learn), lambda: play_batch(learn, batch, work))
     if not verdicts: raise RuntimeError("A callback cancelled the first training batch, so there was nothing to check. Remove it for this call.")
     return verdicts[0]
 
-# %% ../../nbs/api/tools/02_check.ipynb #c20bc7d8
+# %% ../../nbs/api/tools/02_check.ipynb #7ca4ad11
 @patch
 @tidy
 def check_amp(self:Learner,
@@ -75,6 +84,8 @@ def check_amp(self:Learner,
         start_trial(self, undo)
         set_cuda_flags(undo, None, 'tuned' in vars(self) and self.tuned.autotune)
         keep_autotuning_open(undo)
-        result = AMPCheck(examine(repairs, next(training_batches(self, 1)), Ranks.world() if is_distributed(self) else Ranks()), repairs)
+        review_grounds(self, training=False)
+        batches = training_batches(self, 17)
+        result = AMPCheck(examine(repairs, next(batches), Ranks.world() if is_distributed(self) else Ranks(), batches), repairs)
     if verbose: result._table.show()
     return result

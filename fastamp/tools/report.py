@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['AMPReport']
 
-# %% ../../nbs/api/tools/07_report.ipynb #7fbb699a
+# %% ../../nbs/api/tools/07_report.ipynb #a72c96eb
 from copy import deepcopy
 from typing import Any
 from fastai.learner import Learner
 from fastcore.basics import patch
 from ..core.display import Table
+from ..diagnosis.fidelity import Agreement, in_words
 from ..diagnosis.plots import plot_history
 from ..learner.record import Record, record_of
 
-# %% ../../nbs/api/tools/07_report.ipynb #287e6541
+# %% ../../nbs/api/tools/07_report.ipynb #d0fab888
 class AMPReport:
     "The result of `amp_report`"
     def __init__(self, record:Record):
@@ -22,6 +23,8 @@ class AMPReport:
         self.amp_mode, self.device, self.layout, self.kernels, self.check = map(ran.get, ('mode', 'device', 'layout', 'kernels', 'verdict'))
         self.steps, self.skipped, self.keep_fp32 = record['steps'], record['skipped'], ran.get('keep_fp32', {})
         self.loss_scale = record['scaler'].get('scale') if self.amp_mode == 'fp16' else None
+        self._agreement = ran.get('agreement') or Agreement()
+        self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(self._agreement.get, Agreement.__annotations__)
         self._history = deepcopy(record['history'])
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -34,7 +37,8 @@ class AMPReport:
     def _table(self) -> Table:
         rows = [('mode', self.amp_mode or 'no training on record'), ('device', self.device), ('layout', self.layout), ('kernels', self.kernels),
                 ('steps', f'{self.steps:,}'), ('skipped', f'{self.skipped:,}'), ('loss scale', self.loss_scale and f'{self.loss_scale:g}'),
-                ('check', self.check or 'not run'), *((f"fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items())]
+                ('check', self.check or 'not run'), ('against fp32', self._agreement and in_words(self._agreement)),
+                *((f"fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items())]
         return Table('Training precision', ['setting', 'value'], [(k, str(v).replace('`', "'")) for k, v in rows if v])
 
     def __repr__(self) -> str: return repr(self._table())

@@ -54,14 +54,16 @@ EFFECTS = {
     Outcome.CANCELLED:    Effects('none',    'keep',  'keep', 'keep',     'keep'),
     Outcome.FAILED:       Effects('none',    'keep',  'undo', 'keep',     'keep')}
 
-# %% ../../nbs/api/training/01_batch.ipynb #cd857bd7
+# %% ../../nbs/api/training/01_batch.ipynb #44efad28
 class Batch:
     "One batch in flight. A callback may predict in the middle of it, so batches nest."
     def __init__(self) -> None:
-        self.phase, self.training = Phase.WAITING, False
+        self.phase = self.reached = Phase.WAITING  # The second is the phase in which it got its outcome.
+        self.training = False
         self.outcome: Outcome|None = None
         self.scope, self.casting, self.hidden = Undo(), Undo(), Undo()  # They last to the end of backward, of the loss, and of `after_batch`.
         self.roll_back: Callable[[], None] = noop
+        self.chance: list = []  # Puts the random generators back to where the batch found them
         self.loss: Tensor|None = None
         self.sizes = 0., 0.  # The loss and the norm of the gradients, once they have been read
 

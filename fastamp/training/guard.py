@@ -5,32 +5,35 @@
 # %% auto #0
 __all__ = ['guard_of', 'BatchGuard']
 
-# %% ../../nbs/api/training/05_guard.ipynb #31a196e1
+# %% ../../nbs/api/training/05_guard.ipynb #5aa9f6cf
 import math
 from collections.abc import Callable
 from typing import Any
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
-from fastai.callback.core import CancelBatchException, CancelStepException, TrainEvalCallback
+from fastai.callback.core import Callback, CancelBatchException, CancelStepException, TrainEvalCallback
 from fastai.learner import Learner
 from fastcore.basics import patch
 from ..compute.kernels import guarded
 from ..core.hardware import model_device
 from ..core.modes import AMPMode
 from ..core.ranks import Ranks
+from ..core.snapshot import chance, holds_state
 from ..core.undo import Undo
+from ..learner.grounds import remember
 from ..learner.plugin import Plugin, in_lr_find, precision_of
 from ..learner.record import count_repairs, count_step, note_check, note_run, record_of, work_on_a_copy
 from ..learner.trial import is_distributed
 from ..optim.fused import fuse
 from .batch import Batch, Outcome, Phase
-from .recovery import Recovery, review_fit, review_training, review_validation
+from .recovery import Recovery, review_epoch, review_error, review_fit, review_training, review_validation
 from .repairs import Repairs
 from .run import Run
 
-# %% ../../nbs/api/training/05_guard.ipynb #d5e78836
+# %% ../../nbs/api/training/05_guard.ipynb #b7bd1c46
 class _Fitting(Plugin):
     "Gives a guard one `Run` for each fit, and ends it however the fit ends"
-    _stateattrs = ('_recovery', '_fitting', '_autocast')
+    _stateattrs = ('_recovery', '_fitting', '_autocast', '_named_in')
     _recovery: Recovery|None = None
     _fitting = False
 
@@ -60,6 +63,9 @@ class _Fitting(Plugin):
     def _drop_gradients(self) -> None:
         if self._recovery: self._recovery.run.drop_gradients()  # They may be half made.
 
+    def _remember(self) -> None:
+        if self._recovery and self._recovery.repairs.check: remember(self._recovery.learn, weights=True)
+
     def _around_fit(self, fit:Callable) -> None:
         if self._fitting: return fit()
         self._stop()
@@ -67,6 +73,7 @@ class _Fitting(Plugin):
             if in_lr_find(self.learn): _keep_only_checks(self.learn, undo)
             undo += [self._stop, self._drop_gradients]
             undo.shadow(self, _fitting=True)
+            undo.append(self._remember)
             fit()
             if self._recovery: review_fit(self._recovery)
 
@@ -88,7 +95,7 @@ def guard_of(learn:Learner) -> Any:
     latest = precision_of(learn) or vars(learn).get('batch_guard')
     return latest if isinstance(latest, _Fitting) else None
 
-# %% ../../nbs/api/training/05_guard.ipynb #e487a1a3
+# %% ../../nbs/api/training/05_guard.ipynb #7bef946b
 class BatchGuard(_Fitting):
     "Skip a step whose loss or gradients are not finite, and undo what its batch wrote"
     order, fused, skipped = 10, False, False
@@ -113,12 +120,14 @@ class BatchGuard(_Fitting):
         if self._recovery: self._recovery.run.step_ended(taken)
 
     def _inside_train(self, batches:Callable) -> None:
-        run = self._run()
-        run.repairs.agree(Ranks.of(self.learn.model) if self.training or is_distributed(self.learn) else Ranks())
+        run, training = self._run(), self.training
+        run.repairs.agree(Ranks.of(self.learn.model) if training or is_distributed(self.learn) else Ranks())
         run.planned_for = ()
         with Undo() as undo:
             run.scope.switch_kernels(undo)  # It costs a tenth of a millisecond, so it is done once for all batches.
+            if training: _watch_for_stray_backward(run, undo)
             batches()
+        if training and self._recovery: review_epoch(self._recovery)
     _inside_validate = _inside_train
 
     def _around_batch(self, one_batch:Callable) -> None:
@@ -132,14 +141,30 @@ class BatchGuard(_Fitting):
             batch.close()
             recovery.check()
         if not batch.scope: self._begin_again()  # After the check, or when `ChannelsLast` tries again
-        if batch.training: return _train(recovery, work, self.fused)
-        with batch.scope, batch.casting: work()
-        if review_validation(recovery): self._inside_batch(work)
+        if recovery.repairs.check: batch.chance = chance(recovery.run.scope.device)
+        try: again = _train(recovery, work, self.fused) if batch.training else _validate(recovery, work)
+        except Exception as e:
+            if not (again := review_error(recovery, e)): raise
+        if again:
+            self._begin_again()
+            self._inside_batch(work)
 
-# %% ../../nbs/api/training/05_guard.ipynb #6b97804c
-def _train(recovery:Recovery, work:Callable, fused:bool) -> None:
+# %% ../../nbs/api/training/05_guard.ipynb #cce74989
+def _watch_for_stray_backward(run:Run, undo:Undo) -> None:
+    "A callback written for fp32 may run a backward pass of its own, as SAM does"
+    def arrived(p:Tensor) -> None: run.stray_backward |= run.scaler.is_enabled() and not (run.scaler.expecting or run.scaler.unscaled)
+    if run.repairs.mode is not AMPMode.FP16: return
+    if all(type(cb).__module__.startswith(('fastai.', 'fastamp.')) and type(cb) is not Callback for cb in run.learn.cbs): return
+    trainable = [p for p in run.params if p.requires_grad and holds_state(p)]
+    for p in trainable[:1] + trainable[-1:]: undo.enter(p.register_post_accumulate_grad_hook, arrived)
+
+def _validate(recovery:Recovery, work:Callable) -> bool:
+    with recovery.run.batch.scope, recovery.run.batch.casting: work()
+    return review_validation(recovery)
+
+def _train(recovery:Recovery, work:Callable, fused:bool) -> bool:
     run, learn, batch = recovery.run, recovery.learn, recovery.run.batch
-    earlier_loss = vars(learn).get('loss')
+    earlier_loss, run.stray_backward = vars(learn).get('loss'), False
     try:
         with batch.scope, batch.casting:
             if fused: fuse(learn.opt, batch.scope)
@@ -155,6 +180,7 @@ def _train(recovery:Recovery, work:Callable, fused:bool) -> None:
         raise
     run.end(zeroed=True)
     review_training(recovery)
+    return False
 
 # %% ../../nbs/api/training/05_guard.ipynb #0f6f3514
 _latest = WeakIdKeyDictionary()  # The batch of each learner's latest step, or `None` if the present one was cancelled

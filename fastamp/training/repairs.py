@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Repairs']
 
-# %% ../../nbs/api/training/02_repairs.ipynb #0b22d222
-from dataclasses import dataclass
+# %% ../../nbs/api/training/02_repairs.ipynb #2942d0f3
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 from torch import nn
 from fastai.layers import SigmoidRange
@@ -14,14 +15,16 @@ from fastai.learner import Learner
 from ..core.display import warn
 from ..core.hardware import device_name, kernels, model_device
 from ..core.modes import AMPMode
-from ..core.modules import final_modules, named_modules, resolve
+from ..core.modules import LOSS, final_modules, label, named_modules, outline, patterns, renamed, resolve
 from ..core.ranks import Ranks
+from ..core.snapshot import chance
 from ..core.undo import Undo
 from ..diagnosis.exam import Verdict, diagnose
-from ..learner.record import Checked, checked, count_repairs, note_check, record_of
+from ..learner.grounds import bare_model, remember
+from ..learner.record import Checked, checked, count_repairs, next_check, note_check, record_of
 from ..learner.trial import present_case
 
-# %% ../../nbs/api/training/02_repairs.ipynb #87386c90
+# %% ../../nbs/api/training/02_repairs.ipynb #36c0da2a
 _FINAL = (nn.Sigmoid, nn.Softmax, nn.Softmax2d, nn.Softmin, nn.LogSoftmax, nn.LogSigmoid, SigmoidRange)
 
 @dataclass
@@ -30,36 +33,42 @@ class _Kept:
     mode: Any  # An `AMPMode`, or `None` for fp32
     check: bool|str = True
     keep_fp32: Any = None
+    named_in: nn.Module|None = None  # The model that `keep_fp32` was given for, which may since have been wrapped
 
     @property
     def entry(self) -> Checked: return checked(record_of(self.learn), self.mode)
     def note(self, **found:Any) -> None: note_check(record_of(self.learn), self.mode, **found)
-    def asked(self) -> list[str]: return resolve(self.learn.model, self.keep_fp32, strict=False)
+    def asked(self) -> list[str]:
+        wanted = [renamed(p, self.named_in, bare_model(self.learn)) if isinstance(p, str) else p for p in patterns(self.keep_fp32)]
+        return resolve(self.learn.model, wanted, strict=False)
     def conditions(self) -> list[str]: return [device_name(model_device(self.learn.model)), *self.asked()]
 
     def trainable(self) -> int: return sum(p.requires_grad for p in self.learn.model.parameters())
 
     def is_checked(self) -> bool:
-        "Does a verdict stand for these weights, this device and this `keep_fp32`, with nothing unfrozen since?"
+        "Does a verdict stand for these grounds, this device and this `keep_fp32`, with nothing unfrozen since?"
         entry = self.entry
-        if entry['checked'] != self.conditions(): return False
-        return self.check != 'raise' if entry['fallback'] else self.trainable() <= entry['trainable']
+        if entry['checked'] != self.conditions() or not entry['due']: return False
+        if entry['fallback']: return self.check != 'raise'
+        return self.trainable() <= entry['trainable'] and record_of(self.learn)['steps'] < entry['due']
 
-    def running_mode(self) -> AMPMode|None: return None if self.check and self.entry['fallback'] and self.is_checked() else self.mode
+    def running_mode(self) -> AMPMode|None:
+        fell_back = self.check and self.check != 'raise' and self.entry['fallback'] and self.entry['checked'] == self.conditions()
+        return None if fell_back else self.mode
 
     def made(self) -> dict[str, str]:
         modules = named_modules(self.learn.model) if self.check and self.entry['repairs'] else {}
-        return {name: why for name, why in self.entry['repairs'].items() if name in modules}
+        return {name: why for name, why in self.entry['repairs'].items() if name in modules or name == LOSS}
 
     def reasons(self) -> dict[str, str]: return self.made() | dict.fromkeys(self.asked(), 'asked for with keep_fp32')
 
-    def kept(self) -> dict[str, nn.Module]:
-        "All modules that run in fp32, final activations included"
+    def kept(self) -> dict[str, Any]:
+        "All modules that run in fp32, final activations included. The loss has `None`."
         named, final = self.reasons(), final_modules(self.learn.model, _FINAL)
         def reads_kept(name:str, m:nn.Module) -> bool: return isinstance(m, nn.MultiheadAttention) and f'{name}.out_proj'.lstrip('.') in named
-        return {name: m for name, m in named_modules(self.learn.model).items() if name in named or m in final or reads_kept(name, m)}
+        return {name: m for name, m in named_modules(self.learn.model).items() if name in named or m in final or reads_kept(name, m)} | dict.fromkeys({LOSS} & {*named})
 
-# %% ../../nbs/api/training/02_repairs.ipynb #a3fc2cf2
+# %% ../../nbs/api/training/02_repairs.ipynb #7e68bc47
 class Repairs(_Kept):
     "What a learner runs in fp32: the user's wishes, and what the checks have added to them"
     def agree(self, ranks:Ranks) -> None:
@@ -71,13 +80,22 @@ class Repairs(_Kept):
         self.learn.amp_state = ranks.gather(record)[0]
         self.note(checked=None)
 
-    def examine(self, ranks:Ranks, gradients:bool, all_cbs:bool=False) -> Verdict:
-        "Diagnose the learner's present batch"
-        with Undo() as undo: return diagnose(present_case(self.learn, undo, ranks, all_cbs), self.mode, self.kept(), gradients)
+    def examine(self, ranks:Ranks, gradients:bool, all_cbs:bool=False, earlier:Sequence=(), chance_then:list|None=None) -> Verdict:
+        "Diagnose the learner's present batch. To replay it, give the functions that put the random generators as they were."
+        with Undo() as undo:
+            undo += chance(model_device(self.learn.model))
+            for put_back in chance_then or (): put_back()
+            case = replace(present_case(self.learn, undo, ranks, all_cbs), earlier=list(earlier))
+            return diagnose(case, self.mode, self.kept(), gradients, replay=chance_then is not None)
 
-    def confirm(self) -> None:
+    def note_grounds(self) -> None:
+        self.note(checked=self.conditions(), trainable=self.trainable(), outline=outline(self.learn.model), due=next_check(record_of(self.learn)['steps']))
+        remember(self.learn)
+
+    def confirm(self, verdict:Verdict) -> None:
         "The model has passed a check, with the repairs that it now has"
-        self.note(checked=self.conditions(), trainable=self.trainable(), fallback=None, verdict=str(Verdict(self.mode, keep_fp32=self.made())))
+        self.note(fallback=None, verdict=str(Verdict(self.mode, keep_fp32=self.made())), agreement=verdict.agreement)
+        self.note_grounds()
 
     def advice(self, verdict:Verdict) -> str:
         "What a user could do about `verdict`"
@@ -92,11 +110,12 @@ class Repairs(_Kept):
         problem, advice = f"{self.mode} is not safe for this model: {reason}.", self.advice(verdict)
         if self.check == 'raise': raise FloatingPointError(f"{problem} {advice}")
         if verdict.needs_fp32:
-            self.note(fallback=reason, verdict=f'fell back to fp32: {reason}', checked=self.conditions())
+            self.note(fallback=reason, verdict=f'fell back to fp32: {reason}')
+            self.note_grounds()
             message = f"{problem} No repair makes it safe, so fastamp goes on in fp32. {advice}"
         else:
             self.note(repairs=self.entry['repairs'] | verdict.keep_fp32, verdict=str(Verdict(self.mode, keep_fp32=self.made() | verdict.keep_fp32)))
-            message = (f"{problem} fastamp now keeps {', '.join(f'`{n}`' for n in verdict.keep_fp32)} in fp32 and goes on. "
+            message = (f"{problem} fastamp now keeps {', '.join(map(label, verdict.keep_fp32))} in fp32 and goes on. "
                        f"To start this way, pass `keep_fp32={[*self.reasons()]}`.")
         count_repairs(record := record_of(self.learn), [record['steps']])
         warn(message)
