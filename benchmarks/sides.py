@@ -10,7 +10,7 @@ from fastai.callback.all import ProgressCallback
 from fastamp.core.hardware import synchronize
 from fastamp.core.tensors import floats
 
-logging.getLogger('lightning.pytorch').setLevel(logging.ERROR)
+for part in 'pytorch', 'fabric': logging.getLogger(f'lightning.{part}').setLevel(logging.ERROR)
 # Importing Lightning sets this. It would slow a check that fastai's loop makes at every batch.
 os.environ.pop('PYTORCH_NVML_BASED_CUDA_CHECK', None)
 LR, EPOCH = 1e-4, 1000
@@ -66,18 +66,16 @@ class Fastai(Side):
     def fit(self): self.learn.fit(1)
 
 
-class Bare(Side):
-    "A plain loop with fused AdamW. If `tuned`, it is also bf16, channels-last and compiled."
-    def __init__(self, model, x, tuned=False):
-        if tuned: model = model.to(memory_format=torch.channels_last)
-        super().__init__(model, x.contiguous(memory_format=torch.channels_last) if tuned and x.ndim == 4 else x)
-        self.opt, self.compiled = torch.optim.AdamW(self.model.parameters(), LR, fused=True), tuned
-        self.forward = torch.compile(self.model) if tuned else self.model
+class ByHand(Side):
+    "A plain loop over Lightning Fabric, channels-last and with fused AdamW"
+    def __init__(self, model, x, precision, compiled=False):
+        super().__init__(model.to(memory_format=torch.channels_last), x)
+        self.fabric, self.compiled = lightning.Fabric(accelerator=x.device.type, devices=1, precision=precision), compiled
+        self.forward, self.opt = self.fabric.setup(torch.compile(self.model) if compiled else self.model, torch.optim.AdamW(self.model.parameters(), LR, fused=True))
     def fit(self):
-        with torch.backends.cudnn.flags(enabled=True, benchmark=self.compiled):
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
             for x, y in self.loader:
-                with torch.autocast(x.device.type, torch.bfloat16, enabled=self.compiled): loss = F.cross_entropy(self.forward(x), y)
-                loss.backward()
+                self.fabric.backward(F.cross_entropy(self.forward(x), y))
                 self.opt.step(); self.opt.zero_grad()
 
 

@@ -1,7 +1,7 @@
 "The models and batches of the benchmark. A GPU gets larger ones."
 import torch
 from torch import nn
-from torchvision.models import mobilenet_v2, resnet18, resnet50
+from torchvision.models import efficientnet_b0, mobilenet_v2, resnet18, resnet50
 
 
 class Encoder(nn.Module):
@@ -21,10 +21,12 @@ def workloads(small):
     if small: return {
         'ResNet-18': (lambda: resnet18(num_classes=10), torch.randn(32, 3, 32, 32)),
         'MobileNetV2': (lambda: mobilenet_v2(num_classes=10), torch.randn(16, 3, 64, 64)),
+        'EfficientNet-B0': (lambda: efficientnet_b0(num_classes=10), torch.randn(8, 3, 96, 96)),
         'Transformer': (lambda: Encoder(256, 4), torch.randint(1000, (16, 64))),
         'MLP': (lambda: mlp(200, 100), torch.randn(64, 784))}
     return {
         'ResNet-50': (lambda: resnet50(num_classes=10), torch.randn(64, 3, 224, 224)),
         'MobileNetV2': (lambda: mobilenet_v2(num_classes=10), torch.randn(64, 3, 224, 224)),
+        'EfficientNet-B0': (lambda: efficientnet_b0(num_classes=10), torch.randn(64, 3, 224, 224)),
         'Transformer': (lambda: Encoder(768, 12), torch.randint(1000, (32, 256))),
         'MLP': (lambda: mlp(4096, 2048), torch.randn(1024, 784))}

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['ChannelsLast']
 
-# %% ../nbs/api/layout.ipynb #491637d0
+# %% ../nbs/api/layout.ipynb #7e18ebd2
 from collections.abc import Callable
 from enum import Enum
-from functools import partial
 from typing import Any
 import torch
 import fastai.callback.channelslast as fastai_layout
@@ -25,11 +24,13 @@ from .core.undo import Undo
 from .learner.plugin import Plugin, precision_of
 from .learner.record import record_of
 from .learner.trial import state_owners
-from .optim.fused import zero_grads
+from .optim.fused import is_fused
 from .optim.strides import contiguous, is_channels_last, set_layout
+from .optim.zeros import zero_grads
 from .precision import MixedPrecision, present_options, set_precision
+from .training.guard import guard_of
 
-# %% ../nbs/api/layout.ipynb #dd0045e7
+# %% ../nbs/api/layout.ipynb #7dac2dd3
 def _is_view_error(e:Exception) -> bool: return 'view size is not compatible' in str(e) or 'Cannot view a tensor' in str(e)  # Eager, and compiled
 
 class _BacksOut(Plugin):
@@ -42,7 +43,7 @@ class _BacksOut(Plugin):
         "An optimizer that views its gradients fails half-way. The first time that it meets these weights, there is a way back."
         opt, model = self.learn.opt, self.learn.model
         self.__dict__['_stepped'], known = True, (id(opt), sum(p.requires_grad for p in model.parameters()) if self.learn.iter == 0 else self._known[1])
-        untried = known != self._known and not isinstance(opt.step, partial) and is_channels_last(model)
+        untried = known != self._known and not is_fused(opt) and is_channels_last(model)
         before, self.__dict__['_known'] = Snapshot([opt], model_device(model), copy_all=True) if untried else None, known
         try: return step()
         except RuntimeError as e:
@@ -54,7 +55,8 @@ class _BacksOut(Plugin):
 
     def _inside_batch(self, run:Callable) -> None:
         learn, self.__dict__['_stepped'] = self.learn, False
-        undo = Rollback(state_owners(learn), {}).take(values=True) if learn.iter == 0 else noop  # A `.view` nearly always fails at once.
+        guarded = learn.training and guard_of(learn)  # It undoes a batch that fails.
+        undo = Rollback(state_owners(learn)).take(values=True) if learn.iter == 0 and not guarded else noop  # A `.view` nearly always fails at once.
         try: return run()
         except RuntimeError as e:
             if not (_is_view_error(e) and is_channels_last(learn.model)): raise

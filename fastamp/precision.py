@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MixedPrecision']
 
-# %% ../nbs/api/precision.ipynb #8e01a305
+# %% ../nbs/api/precision.ipynb #b60cef62
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
@@ -22,6 +22,7 @@ from .core.tensors import widen
 from .core.undo import Undo
 from .diagnosis.compare import is_layer
 from .learner.grounds import bare_model
+from .learner.losses import may_use_bce
 from .learner.plugin import PRECISIONS, precision_of
 from .optim.scaler import scaler_options
 from .training.batch import Batch, Phase
@@ -45,7 +46,7 @@ def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
         if k in ('dtype', 'device', 'device_type'): hint = " The dtype follows `amp_mode`, and the device follows the model."
         raise TypeError(f"{where} has no option `{k}`.{hint} Its options are: {', '.join(known)}.")
 
-# %% ../nbs/api/precision.ipynb #dcaf6230
+# %% ../nbs/api/precision.ipynb #3e9199e1
 class _Autocast:
     "`MixedPrecision.autocast`. Entering it casts as the forward pass does; leaving it first suspends the batch's own casting."
     def __init__(self, run:Run): self.run, self.entered, self.suspended = run, list[Undo](), list[Batch]()
@@ -86,8 +87,10 @@ class _Options(BatchGuard):
         with self.learn.added_cbs([ColumnNames(), ColumnValues()] if logs else []): super()._around_fit(fit)
 
     def _inside_backward(self, backward:Callable) -> None:
-        scaler = self._run().scaler
-        backward()
+        scaler = (run := self._run()).scaler
+        with Undo() as undo:
+            if scaler.scaled and not run.is_watched('before_backward'): scaler.start_from_scale(self.learn.loss_grad, undo)
+            super()._inside_backward(backward)
         scaler.expecting = False
 
     def _inside_step(self, step:Callable) -> None:
@@ -101,7 +104,7 @@ class _Options(BatchGuard):
         "During a fit, a context that casts as the forward pass does"
         return self._autocast if self._recovery else None
 
-# %% ../nbs/api/precision.ipynb #a488df3f
+# %% ../nbs/api/precision.ipynb #ce3a3757
 class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
     "Train and predict in fp16 or bf16, on whatever device the model is on"
     def __init__(self,
@@ -139,7 +142,8 @@ class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
     def after_pred(self) -> None:
         "Widen the prediction, keeping its structure"
         self.learn.pred = widen(self.learn.pred, objects=True)
-        if (run := self._run()).batch.phase is Phase.FORWARD: run.scope.start_loss(run.batch.casting)
+        if (run := self._run()).batch.phase is not Phase.FORWARD: return
+        run.scope.start_loss(run.batch.casting, may_use_bce(self.learn.loss_func) or run.is_watched('after_pred', 'after_loss'))
 
     def after_loss(self) -> None:
         "Leave autocast"

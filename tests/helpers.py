@@ -9,7 +9,7 @@ from fastai.callback.all import ProgressCallback
 from torch import nn
 
 import fastamp  # noqa: F401
-from fastamp.compute.kernels import guarded, widened
+from fastamp.compute.kernels import registry
 
 DTYPES = dict(fp16=torch.float16, bf16=torch.bfloat16, fp32=torch.float32)
 
@@ -72,7 +72,7 @@ def assert_no_leak(learn=None):
     assert not torch.is_autocast_enabled('cpu') and not torch.is_autocast_enabled('cuda')
     assert torch.autocast_increment_nesting() == 1
     torch.autocast_decrement_nesting()
-    assert not torch.overrides._get_current_function_mode_stack() and not widened.users and not guarded.users
+    assert not torch.overrides._get_current_function_mode_stack() and not registry.users and not registry.active
     if learn is None: return
     assert not any('forward' in vars(m) or m.forward.__module__ == 'fastamp.compute.scope' for m in learn.model.modules())
     assert not (learn.opt and {'step', 'zero_grad'} & set(vars(learn.opt))) and learn.recorder.run_train

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 from fastai.basics import SGD
+from fastai.callback.all import GradientAccumulation
 from helpers import *
 
 from fastamp.compute.memory import peak_bytes
@@ -74,3 +75,10 @@ def test_the_largest_batch_counts_and_nothing_is_printed(capfd):
         learn.fit(1)
         return learn.bs_find(np.int64(2**20))
     assert found([16, 128, 64]) == found([128]) < found([16])/4 and capfd.readouterr() == ('', '')
+
+
+def test_accumulated_gradients_count():
+    def new(bs=16): return make(deep, n=5, bs=bs, cbs=GradientAccumulation(2*bs)).to_bf16(check=False)
+    learn = new(bs := new().bs_find(2**23))
+    assert .97*2**23 < peak_bytes(torch.device('cpu'), lambda: learn.fit(1)) + sum(t.nbytes for t in learn.model.state_dict().values()) < 1.01*2**23
+    assert bs < make(deep).to_bf16().bs_find(2**23)

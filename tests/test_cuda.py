@@ -3,9 +3,10 @@ import gc, sys
 
 import fastai.distributed  # noqa: F401
 import pytest
-from fastai.basics import RAdam
+from fastai.basics import RAdam, mae
 from helpers import *
 from sick import *
+from torchvision.models import resnet18
 
 pytestmark = pytest.mark.usefixtures('cuda')
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason='fewer than two GPUs')
@@ -141,3 +142,21 @@ def test_the_check_needs_no_take():
     fakecuda, learn = sys.modules['fakecuda'], on_gpu(cnn, bs=64).to_channels_last()
     fakecuda.counts()
     assert learn.check_amp(verbose=False) and 'op take' not in fakecuda.counts()
+
+
+@stand_in
+def test_what_a_step_costs_the_host(mode):
+    fakecuda, seen = sys.modules['fakecuda'], {True: [], False: []}
+    learn = on_gpu(lambda: resnet18(num_classes=1), shape=(3, 32, 32), bs=4, n=6, metrics=mae, lr=1e-5).to_fp16(amp_mode=mode, check=False, init_scale=1)
+    learn.dls.loaders[:] = [[tuple(t.cuda() for t in batch) for batch in dl] for dl in learn.dls.loaders]
+    learn.fit(1, cbs=Callback(before_batch=lambda cb: seen[cb.training].append(fakecuda.counts())))
+    def total(counts, kind): return sum(n for name, n in counts.items() if name.startswith(kind))
+    assert (total(seen[True][-1], 'wait'), total(seen[False][-1], 'wait')) == (1, 2) and total(seen[True][-1], 'op') <= 200
+
+
+def test_the_log_and_the_counters_are_fastais():
+    ours, theirs = on_gpu().to_fast('fp32', False, False, tf32=False), on_gpu()
+    ours.fit(2, cbs=at('after_batch', lambda o: o.save('mid'), batch=3)); theirs.fit(2)
+    torch.testing.assert_close((ours.recorder.losses, ours.final_record), (theirs.recorder.losses, theirs.final_record), rtol=1e-3, atol=0)
+    assert_same(ours.model[1].num_batches_tracked, theirs.model[1].num_batches_tracked)
+    assert on_gpu().load('mid').model[1].num_batches_tracked == 4

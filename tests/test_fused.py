@@ -88,3 +88,15 @@ def test_state_survives_layout_switches_and_loads(opt_func, device):
     ours.fit(1)
     ours.load('first').fit(1)
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize('event', ['after_pred', 'before_backward', 'before_step', 'after_batch'])
+def test_a_callback_finds_the_gradients_that_fastai_would_have(event):
+    def trained(prepare):
+        def nudge(learn):
+            if learn.train_iter >= 3: learn.model.b.weight.grad += 1
+        learn = prepare(make(Odd))
+        learn.fit(2, cbs=at(event, nudge, 20))
+        assert not learn.model.a.weight.grad.any()
+        return learn
+    close(trained(in_fp32), trained(lambda learn: learn))

@@ -7,6 +7,7 @@ import pytest
 from helpers import *
 
 from fastamp import AMPMode
+from fastamp.compute.kernels import widened
 from fastamp.core import hardware
 from fastamp.core.undo import Undo
 
@@ -20,10 +21,10 @@ def test_cpus(monkeypatch, flags, expected):
     assert [hardware.kernels(CPU, mode) for mode in AMPMode] == expected
 
 
-def test_a_native_cpu_uses_torchs_kernels(native_cpu, mode):
+def test_a_native_cpu_uses_torchs_products(native_cpu, mode):
     learn, users = make().to_fp16(amp_mode=mode), set()
-    learn.fit(1, cbs=at('after_pred', lambda o: users.add(len(widened.users))))
-    assert users == {0} and learn.amp_report().kernels == 'native'
+    learn.fit(1, cbs=at('after_pred', lambda o: users.add(('mm', 'BackendSelect') in registry.active)))
+    assert users == {False} and learn.amp_report().kernels == 'native'
 
 
 def test_a_t4_warns_once(monkeypatch):
@@ -51,7 +52,7 @@ def test_a_torch_without_one_of_its_private_names(monkeypatch, name):
         return learn.model.state_dict()
     expected = trained()
     monkeypatch.delattr(f'torch.{name}')
-    for switch in widened, guarded: monkeypatch.setattr(switch, 'library', None)
+    if name.startswith('_C'): monkeypatch.setattr(registry, 'libraries', {})
     with caught() as warned: torch.testing.assert_close(trained(), expected, rtol=0, atol=1e-3)
     assert len(warned) == 1 and f'torch.{name}' in warned[0]
 

@@ -144,3 +144,14 @@ def test_a_given_mode_is_timed_with_its_repair_and_on_a_good_batch(capsys):
     learn = spoil(loud(model=cnn, gain=1e6), 0)
     with pytest.warns(UserWarning, match='now keeps `0`'): learn.to_fast('fp16')
     assert capsys.readouterr().out.count('1 module in fp32') == 2
+
+
+def test_the_table_has_speed_ups_memory_and_noise(capsys):
+    learn, cost = make(cnn, bs=256).to_fp16(), {torch.float32: 4e-4, torch.bfloat16: 0, torch.float16: .03}
+    learn.model[0].register_forward_hook(lambda m, x, y: time.sleep(cost[y.dtype]))
+    learn.to_fast(channels_last=False)
+    rows = {name: (float(gain), float(size), remark.strip()) for name, gain, size, remark in
+            re.findall(r'(?m)^  (as it was|\w+) .* ([\d.]+)× +([\d.]+) [KM]iB(.*)', capsys.readouterr().out)}
+    assert {name: (row[0], row[2]) for name, row in rows.items()} == {
+        'as it was': (1, ''), 'fp32': (1.97, 'chosen'), 'bf16': (2, 'within noise of the choice'), 'fp16': (1, '')}
+    assert rows['as it was'][1] == rows['fp16'][1] != rows['fp32'][1]

@@ -5,32 +5,34 @@
 # %% auto #0
 __all__ = ['widened', 'guarded']
 
-# %% ../../nbs/api/compute/01_kernels.ipynb #5b1095b9
+# %% ../../nbs/api/compute/01_kernels.ipynb #67b96e4d
 import threading, warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from ..core.private import private
 from ..core.tensors import widen
 from ..core.undo import Undo
 
-# %% ../../nbs/api/compute/01_kernels.ipynb #df08d52c
-_ATTENTION = '_scaled_dot_product_flash_attention_for_cpu'
+# %% ../../nbs/api/compute/01_kernels.ipynb #189db1ff
+ATTENTION = '_scaled_dot_product_flash_attention_for_cpu'
 _OPS = ('mm', 'mm.out', 'addmm', 'addmm.out', 'bmm', 'bmm.out', 'baddbmm', 'baddbmm.out', 'addbmm', 'mv', '_addmm_activation',
-        'convolution', 'convolution_backward', _ATTENTION, _ATTENTION + '_backward', 'mkldnn_rnn_layer', 'mkldnn_rnn_layer_backward')
+        'convolution', 'convolution_backward', ATTENTION, ATTENTION + '_backward', 'mkldnn_rnn_layer', 'mkldnn_rnn_layer_backward')
 _NARROW = torch.float16, torch.bfloat16
 
 def _in_halves(backward:Callable, grad:Tensor, x:Tensor, weight:Tensor, *args:Any) -> tuple:
     "A convolution's gradients from half the items at a time, since wide copies of large activations would set the step's peak"
-    def half(g:Tensor, part:Tensor) -> tuple:
-        for_input, *others = backward(g.float(), part.float(), weight.float(), *args)
-        return for_input if for_input is None else for_input.to(grad.dtype), *others
-    inputs, *others = zip(*map(half, grad.chunk(2), x.chunk(2)))
-    return inputs[0] if inputs[0] is None else torch.cat(inputs), *(a if a is None else (a + b).to(grad.dtype) for a, b in others)
+    for_input, weight, sums = torch.empty_like(x) if args[-1][0] else None, weight.float(), []
+    for i, (g, part) in enumerate(zip(grad.chunk(2), x.chunk(2))):
+        wide, *others = backward(g.float(), part.float(), weight, *args)
+        if for_input is not None: for_input.chunk(2)[i].copy_(wide)
+        sums.append(others)
+        del wide
+    return for_input, *(a if a is None else (a + b).to(grad.dtype) for a, b in zip(*sums))
 
-def _widened(name:str, below:Callable, first:Tensor, *args:Any, **kwargs:Any) -> Any:
+def in_fp32(name:str, below:Callable, first:Tensor, *args:Any, **kwargs:Any) -> Any:
     dtype, out = first.dtype, None
     if dtype not in _NARROW or not first.is_cpu: return below(first, *args, **kwargs)
     if name == 'convolution_backward' and len(first) > 1 and args[0].numel() >= max(2**17, 8*args[1].numel()): return _in_halves(below, first, *args)
@@ -39,47 +41,55 @@ def _widened(name:str, below:Callable, first:Tensor, *args:Any, **kwargs:Any) ->
     res = functional(first.float(), *[x.float() if isinstance(x, Tensor) and x.dtype is dtype else x for x in args], **kwargs)
     if out is not None: return (out if out.shape == res.shape else out.resize_(res.shape)).copy_(res)
     if isinstance(res, Tensor): return res.to(dtype=dtype)
-    if name == _ATTENTION: return res[0].to(dtype=dtype), res[1]  # The logsumexp is fp32 in every mode.
+    if name == ATTENTION: return res[0].to(dtype=dtype), res[1]  # The logsumexp is fp32 in every mode.
     return tuple(t.to(dtype=dtype) if t is not None and t.is_floating_point() else t for t in res)
 
-# %% ../../nbs/api/compute/01_kernels.ipynb #1dc240bc
-def _dispatched(kernel:Callable, op:Any, later:Any) -> Callable:
-    "`kernel` as the dispatcher calls it. Its first argument runs the rest of the operator."
-    return lambda keys, *args, **kwargs: kernel(partial(op.redispatch, keys & later), *args, **kwargs)
-
-class Switch:
+# %% ../../nbs/api/compute/01_kernels.ipynb #8412f23a
+class _Registry:
     "Kernels are registered once and then masked, never removed: removing one could free it under another thread's call."
-    def __init__(self, kernels:dict[tuple[str, str], Callable]):
-        self.kernels, self.users, self.lock = kernels, set[object](), threading.Lock()
-        self.library: torch.library.Library|None = None
-        self.mask: torch.library.Library|None = None
+    def __init__(self) -> None:
+        self.users: dict[object, dict] = {}  # The kernels that each wants. Of two for one operator, the later has it.
+        self.active: dict[tuple[str, str], Callable] = {}
+        self.libraries: dict[tuple[str, str], list] = {}  # For each operator its dispatcher, and its mask while it has one
+        self.lock = threading.Lock()
 
-    def _register(self, masked:bool) -> torch.library.Library:
-        library, after, keys = torch.library.Library('aten', 'IMPL'), private('_C._dispatch_keyset_full_after'), private('_C._parse_dispatch_key')
+    def _register(self, place:tuple[str, str], mask:bool) -> torch.library.Library:
+        (name, key), library = place, torch.library.Library('aten', 'IMPL')
+        after, keys, op = map(private, ('_C._dispatch_keyset_full_after', '_C._parse_dispatch_key', f"ops.aten.{name}{'.default'*('.' not in name)}"))
+        if not (after and keys and op): return library
+        later = after(keys(key))
+        def dispatch(keyset:Any, *args:Any, **kwargs:Any) -> Any:
+            below = partial(op.redispatch, keyset & later)
+            return kernel(below, *args, **kwargs) if (kernel := self.active.get(place)) else below(*args, **kwargs)
         with warnings.catch_warnings():
             warnings.filterwarnings('ignore', '(?s).*Overriding a previously registered kernel')
-            for (name, key), kernel in self.kernels.items():
-                if not (after and keys and (op := private(f"ops.aten.{name}{'.default'*('.' not in name)}"))): continue
-                if masked: library.impl(name, torch.library.fallthrough_kernel, key, allow_override=True)
-                else: library.impl(name, _dispatched(kernel, op, after(keys(key))), key, with_keyset=True, allow_override=True)
+            library.impl(name, torch.library.fallthrough_kernel if mask else dispatch, key, with_keyset=not mask, allow_override=True)
         return library
 
     def _settle(self) -> None:
-        if self.users: self.library, self.mask = self.library or self._register(masked=False), None
-        elif self.mask is None: self.mask = self._register(masked=True)
+        self.active = {place: kernel for kernels in self.users.values() for place, kernel in kernels.items()}
+        for place in self.active: self.libraries[place] = self.libraries.get(place, [])[:1] or [self._register(place, mask=False)]
+        for place, held in self.libraries.items():
+            if place not in self.active and len(held) == 1: held.append(self._register(place, mask=True))
 
-    def _change(self, how:Callable, user:object) -> None:
-        with self.lock: how(user); self._settle()
+    def change(self, how:Callable, *args:Any) -> None:
+        with self.lock: how(*args); self._settle()
+
+registry = _Registry()
+
+class Switch(NamedTuple):
+    kernels: dict[tuple[str, str], Callable]  # By operator and dispatch key. Each first gets a function that runs the rest of the operator.
 
     def on(self, undo:Undo) -> Undo:
-        "Use the kernels, in the whole process, until every `undo` that asked for them has closed"
-        undo.append(partial(self._change, self.users.discard, user := object()))
-        self._change(self.users.add, user)
+        "Use the kernels, in the whole process, until `undo` closes"
+        if (user := (id(self), threading.get_ident())) in registry.users: return undo  # An enclosing block has them on.
+        undo.append(partial(registry.change, registry.users.pop, user, None))
+        registry.change(registry.users.__setitem__, user, self.kernels)
         return undo
 
-# %% ../../nbs/api/compute/01_kernels.ipynb #bbc144cd
+# %% ../../nbs/api/compute/01_kernels.ipynb #7724c62d
 # BackendSelect lies below autograd and autocast, and torch has no kernel there for these operators.
-widened = Switch({(name, 'BackendSelect'): partial(_widened, name) for name in _OPS})
+widened = Switch({(name, 'BackendSelect'): partial(in_fp32, name) for name in _OPS})
 
 # %% ../../nbs/api/compute/01_kernels.ipynb #9699e481
 def _recurrent(below:Callable, *args:Any) -> Any:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['kernels', 'device_name', 'describe', 'require', 'has_tf32', 'out_of_memory', 'synchronize', 'model_device']
 
-# %% ../../nbs/api/core/05_hardware.ipynb #eb114dec
+# %% ../../nbs/api/core/05_hardware.ipynb #48964ebe
 import platform, re
+from typing import Any
 import torch
 from .display import warn
 from .modes import AMPMode
@@ -42,7 +43,7 @@ def describe(device:torch.device) -> str:
     how = {'native': 'runs natively', 'widened': 'is not native and runs on widened fp32 kernels', 'emulated': 'is emulated', None: 'does not run'}
     return f"{device_name(device)}: " + '; '.join(f'{mode} {how[kernels(device, mode)]}' for mode in AMPMode) + '.'
 
-# %% ../../nbs/api/core/05_hardware.ipynb #6841a00c
+# %% ../../nbs/api/core/05_hardware.ipynb #2d7f0f94
 _warned: set[tuple[str, AMPMode]] = set()
 
 def require(device:torch.device, mode:AMPMode) -> None:
@@ -72,4 +73,13 @@ def synchronize(device:torch.device) -> None:
     "Wait until `device` has finished its queued work"
     if device.type != 'cpu': torch.accelerator.synchronize(device)
 
-def model_device(model:torch.nn.Module) -> torch.device: return next(model.parameters()).device
+def _first_weight(m:Any) -> torch.Tensor|None:
+    for p in m._parameters.values():
+        if p is not None: return p
+    for child in m._modules.values():
+        if child is not None and (p := _first_weight(child)) is not None: return p
+    return None
+
+def model_device(model:torch.nn.Module) -> torch.device:
+    "Asked at every batch, for which `parameters` is slow to start"
+    return (p if (p := _first_weight(model)) is not None else next(model.parameters())).device

@@ -34,11 +34,11 @@ class AMPMode(str, Enum):
     def __hash__(self) -> int: return hash(self.value)
     def __str__(self) -> str: return self.value
 
-# %% ../../nbs/api/core/04_modes.ipynb #f34118ca
+# %% ../../nbs/api/core/04_modes.ipynb #4a3fbfb3
 def mode_or_fp32(value:Any) -> AMPMode|None:
     "Like `AMPMode`, where fp32 is a choice too. Inside the package, `None` stands for fp32."
     if _spelling(value) in ('fp32', 'float32', 'float', '32', '32-true'): return None
     try: return AMPMode(value)
     except ValueError: raise ValueError(f"{value!r} is not a precision. The choices are 'fp32', 'fp16' and 'bf16'.") from None
 
-def is_16bit(t:torch.Tensor) -> bool: return t.dtype is torch.float16 or t.dtype is torch.bfloat16
+def is_16bit(t:torch.Tensor) -> bool: return t.dtype in (torch.float16, torch.bfloat16)

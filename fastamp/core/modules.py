@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 from torch import nn
 
-# %% ../../nbs/api/core/07_modules.ipynb #f2845138
+# %% ../../nbs/api/core/07_modules.ipynb #ee983809
 def unwrap(model:nn.Module) -> nn.Module:
     "The user's model inside the wrappers of data parallelism"
     if isinstance(inner := getattr(model, '_orig_mod', None), nn.Module) and unwrap(inner) is not inner: model = inner
@@ -22,7 +22,8 @@ def unwrap(model:nn.Module) -> nn.Module:
 def named_modules(model:nn.Module, aliases:bool=False) -> dict[str, nn.Module]:
     "The model's `named_modules()` as they are without DDP and `torch.compile`. With `aliases`, a shared module has all its names."
     if isinstance(inner := getattr(model, '_orig_mod', None), nn.Module): model = inner
-    return {'.'.join(p for p in name.split('.') if p != '_orig_mod'): m for name, m in unwrap(model).named_modules(remove_duplicate=not aliases)}
+    def plain(name:str) -> str: return '.'.join(p for p in name.split('.') if p != '_orig_mod') if '_orig_mod' in name else name
+    return {plain(name): m for name, m in unwrap(model).named_modules(remove_duplicate=not aliases)}
 
 def is_stock(thing:Any) -> bool: return type(thing).__module__.startswith('torch.')
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_long', 'Rollback']
 
-# %% ../../nbs/api/core/10_rollback.ipynb #f47e5f53
+# %% ../../nbs/api/core/10_rollback.ipynb #47a72dcb
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,14 +13,22 @@ from functools import partial
 from typing import Any
 import numpy as np, torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from fastai.losses import BCEWithLogitsLossFlat, BaseLoss, CrossEntropyLossFlat
 from .modules import is_stock
 from .private import each, private
 from .snapshot import BeforeWrites, holds_state, reachable, restorer
 from .undo import Undo
 
-# %% ../../nbs/api/core/10_rollback.ipynb #03742f50
+# %% ../../nbs/api/core/10_rollback.ipynb #e7e61c7f
 _PLUMBING = {*vars(nn.Module()), 'forward'}
+_FLAT_LOSSES = BaseLoss, CrossEntropyLossFlat, BCEWithLogitsLossFlat
 _SMALL, _SHORT = 2**14, 256
+
+def _runs_stock_code(thing:Any) -> bool:
+    "fastai's `ConvLayer`, `LinBnDrop` and flattened losses only arrange torch's modules"
+    cls = type(thing)
+    return is_stock(thing) or cls in _FLAT_LOSSES or cls.__module__ == 'fastai.layers' and getattr(cls, 'forward', None) is nn.Sequential.forward
 
 def _own(thing:Any) -> dict: return {k: v for k, v in vars(thing).items() if k not in _PLUMBING}
 
@@ -35,14 +43,20 @@ def _clone_on_write(t:Tensor) -> Tensor:
         with suppress(RuntimeError): return clone(t)
     return t.clone()
 
-# %% ../../nbs/api/core/10_rollback.ipynb #e5ce7c73
+# %% ../../nbs/api/core/10_rollback.ipynb #21387672
+_written = WeakIdKeyDictionary()  # Weights that a forward pass has been seen to write to
+_batches = WeakIdKeyDictionary()  # How many batches each model has trained on
+
 class Rollback:
     "What a forward pass may write to in `owners`: modules, and other objects that compute the loss"
-    def __init__(self, owners:list, written:dict[int, Tensor]):
+    def __init__(self, owners:list):
         self.modules = [m for m in owners if isinstance(m, nn.Module)]
-        self.custom = [o for o in owners if not is_stock(o)]
+        self.custom = [o for o in owners if not _runs_stock_code(o)]
         self.buffers = [m._buffers for m in self.modules if m._buffers]
-        self.written, self.batches = written, 0  # `written` outlasts an epoch.
+        weights = list[Any](filter(holds_state, dict.fromkeys(p for m in self.modules for p in m._parameters.values())))
+        self.written, self.others = [p for p in weights if p in _written], [p for p in weights if p not in _written]
+        self.may_write = bool(self.custom) or any(m._forward_hooks or m._forward_pre_hooks for m in self.modules)
+        self.is_new = True
         self.steps: list = []
 
     def take(self, values:bool) -> Callable[[], None]:
@@ -55,28 +69,29 @@ class Rollback:
             if isinstance(x, Tensor): held.append(x)
             elif not is_long(x): steps += filter(None, [restorer(x)])
             elif isinstance(x, list): steps.append(partial(x.__delitem__, slice(len(x), None)))
-        if values: self._copy([*filter(holds_state, held), *self.written.values()])
+        if values: self._copy([*filter(holds_state, held), *self.written])
         return partial(_run, steps)
 
     def _copy(self, tensors:list[Tensor]) -> None:
         alike = defaultdict(list)
-        for t in tensors: alike[t.device, t.dtype, t.numel() <= _SMALL and t.dtype is not torch.bool].append(t)
+        for t in tensors: alike[t.device, t.dtype, t.numel() <= _SMALL and not (t.is_cpu or t.dtype is torch.bool)].append(t)
         for (_, _, small), group in alike.items():
             memory = [t.data for t in group]
-            copies = each('mul', memory, 1) if small else [*map(_clone_on_write, memory)]
+            copies = each('mul', memory, 1) if small else [t.clone() if t.numel() <= _SMALL else _clone_on_write(t) for t in memory]
             self.steps.append(partial(_put, group, memory, copies))
 
     def watch(self, undo:Undo) -> None:
         "In some batches, look for weights that are written to before `undo` closes"
-        self.batches += 1
-        if self.batches.bit_count() > 1 or not (self.custom or any(m._forward_hooks or m._forward_pre_hooks for m in self.modules)): return
+        if not self.may_write: return
+        count = _batches[self.modules[0]] = _batches.get(self.modules[0], 0) + 1
+        is_due, self.is_new = self.is_new or count.bit_count() == 1, False
         def note(p:Tensor) -> None:
-            self.written[id(p)] = p
+            _written[p] = True
+            self.written.append(p)
+            self.others = [other for other in self.others if other is not p]
             self._copy([p])
-        weights = [p for m in self.modules for p in m.parameters(recurse=False) if holds_state(p) and id(p) not in self.written]
-        undo.enter(BeforeWrites, weights, note, True)
+        if is_due: undo.enter(BeforeWrites, self.others, note, True)
 
-# %% ../../nbs/api/core/10_rollback.ipynb #9d403810
 def _rebind(buffers:Any, held:dict) -> None:
     for name, t in held.items(): buffers[name] = t
 

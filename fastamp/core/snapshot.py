@@ -48,7 +48,7 @@ def reachable(roots:Iterable, enters:Callable[[Any], bool]) -> Iterator:
         yield x
         if enters(x): todo += _parts(x)
 
-# %% ../../nbs/api/core/09_snapshot.ipynb #b5855856
+# %% ../../nbs/api/core/09_snapshot.ipynb #82a5574d
 def _refill(box:Any, content:Any) -> None:
     if len(box) == len(content) and all(a is b for a, b in zip([*box, *_parts(box)], [*content, *_parts(content)])): return
     box.clear(); (box.update if isinstance(box, (dict, set)) else box.extend)(content)
@@ -68,16 +68,17 @@ def set_rng_state(device:torch.device, state:list[Tensor]) -> None:
     torch.set_rng_state(state[0])
     if device.type != 'cpu': torch.get_device_module(device).set_rng_state(state[1], device)
 
-def chance(device:torch.device) -> list:
+def chance(device:torch.device, only_torch:bool=False) -> list:
     "Functions that put back the global random generators"
-    return [partial(random.setstate, random.getstate()), partial(np.random.set_state, np.random.get_state()), partial(set_rng_state, device, rng_state(device))]
+    torchs = [partial(set_rng_state, device, rng_state(device))]
+    return torchs if only_torch else [partial(random.setstate, random.getstate()), partial(np.random.set_state, np.random.get_state()), *torchs]
 
 def holds_state(t:Any) -> bool:
     "Is `t` a tensor that could be written to, and not an activation?"
     if not isinstance(t, Tensor) or nn.parameter.is_lazy(t) or t.layout is not torch.strided or t.is_nested: return False
     return t.is_leaf and not t.is_inference() and 0 not in t.stride()
 
-# %% ../../nbs/api/core/09_snapshot.ipynb #8065055d
+# %% ../../nbs/api/core/09_snapshot.ipynb #ba992b19
 _WRITERS = re.compile(r'(?!requires_grad|detach|share_memory)\w*[^_]_|__(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))__')
 
 def _address(t:Tensor) -> int|None:
@@ -93,7 +94,8 @@ class BeforeWrites(TorchFunctionMode):
     def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
         name, kwargs = getattr(func, '__name__', ''), kwargs or {}
         written = [kwargs.get('out'), kwargs.get('tensor'), args[1] if kwargs.get('max_norm') else None] if kwargs else []
-        if kwargs.get('inplace') or name.endswith('_') and _WRITERS.fullmatch(name) or self.rebinding and name == '__set__': written += args[:1]
+        if kwargs.get('inplace') or name.endswith('_') and _WRITERS.fullmatch(name) or self.rebinding and name == '__set__' and func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            written += args[:1]
         for target in tensors_in(written) if written else ():
             for t in self.waiting.pop(_address(target), ()): self.note(t)
         return func(*args, **kwargs)

@@ -79,18 +79,18 @@ class Passes:
         if self.any(out_of_memory(error)): raise error if error and out_of_memory(error) else torch.OutOfMemoryError('Another rank ran out of memory.')
         raise error or RuntimeError('The check failed on another rank.')
 
-# %% ../../nbs/api/diagnosis/07_passes.ipynb #8181a964
+# %% ../../nbs/api/diagnosis/07_passes.ipynb #35b7a370
 class Exam(Passes):
     "Adds the fp32 passes, each run at most once, and the choice of what to keep"
     @cached_property
     def exact_gradients(self) -> Trace:
         "The gradients in fp32. Half the items at a time need the memory that all need in 16 bits."
         with suppress(Exception):  # Not every batch can be cut.
-            a, b = (self.run(None, 1., case=half) for half in self.case.halves())
+            a, b = (replace(self.run(None, 1., case=half), events=[], layers={}) for half in self.case.halves())
             if not self.any(a.broken or b.broken):
                 grads = {n: max(a.weight_grads.get(n, 0.), b.weight_grads.get(n, 0.)) for n in a.weight_grads | b.weight_grads}
                 return replace(b if a.finite_grads else a, weight_grads=grads)
-        return self.run(None, 1.)
+        return replace(self.run(None, 1.), events=[], layers={})
 
     def exact(self, case:Case|None=None, aside:bool=False) -> Trace:
         "A forward pass in fp32"

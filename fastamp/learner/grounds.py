@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['seen_by', 'bare_model', 'remember', 'data_sizes', 'other_data', 'doubt_verdicts', 'review_grounds']
 
-# %% ../../nbs/api/learner/03_grounds.ipynb #9b955abd
+# %% ../../nbs/api/learner/03_grounds.ipynb #93b1506e
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import ref
@@ -14,13 +14,13 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 from fastai.learner import Learner
 from ..core.hardware import model_device
-from ..core.modules import named_modules, outline, renamed
+from ..core.modules import outline, renamed, unwrap
 from ..core.snapshot import holds_state
 from ..core.tensors import floats
 from ..diagnosis.trace import sample
 from .record import Record, note_check, record_of
 
-# %% ../../nbs/api/learner/03_grounds.ipynb #375ca0bd
+# %% ../../nbs/api/learner/03_grounds.ipynb #3fd8c582
 class _Seen(NamedTuple):
     model: Callable
     loader: Callable
@@ -28,12 +28,13 @@ class _Seen(NamedTuple):
 
 seen_by = WeakIdKeyDictionary()  # For each learner
 
-def bare_model(learn:Learner) -> nn.Module: return named_modules(learn.model)['']
+def bare_model(learn:Learner) -> nn.Module: return unwrap(getattr(learn.model, '_orig_mod', learn.model))
 
 def _loader(learn:Learner) -> Any: return dl.dl if type(dl := learn.dls.train).__name__ == 'DistributedDL' else dl
 
 def _fingerprint(model:nn.Module) -> list[float]:
-    values = [p.detach()[(-1,)*p.ndim].to(model_device(model), torch.float32) for p in floats([*filter(holds_state, model.parameters())])]
+    device = model_device(model)
+    values = [p.detach()[(-1,)*p.ndim].to(device, torch.float32) for p in floats([*filter(holds_state, model.parameters())])]
     return torch.stack(values).nan_to_num().tolist() if values else []
 
 def remember(learn:Learner, weights:bool=False) -> None:

@@ -5,23 +5,22 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/tools/06_batchsize.ipynb #d58daf45
+# %% ../../nbs/api/tools/06_batchsize.ipynb #b8af77ab
 import gc, math, warnings
 from collections.abc import Callable
 from numbers import Real
 import torch
 from fastai.learner import Learner
 from fastcore.basics import patch
-from ..compute.memory import peak_bytes
 from ..core.display import in_units, warn
 from ..core.hardware import model_device, out_of_memory
 from ..core.ranks import Ranks
-from ..core.tensors import count_items, floats, map_tensors, pick_items
+from ..core.tensors import count_items, map_tensors, pick_items
 from ..core.undo import Undo, tidy
-from ..learner.plugin import PRECISIONS, benched
-from ..learner.trial import all_params, free_batch, is_distributed, play_batch, rehearse, shaping_cbs, start_trial
+from ..learner.trial import free_batch, is_distributed, play_batch, rehearse, start_trial
 from .loader import survey
-from .tuned import Tuned, keep_autotuning_open
+from .tuned import keep_autotuning_open, step_cbs
+from ..training.footprint import footprint, held, keeps_gradients
 from ..training.guard import BatchGuard
 
 # %% ../../nbs/api/tools/06_batchsize.ipynb #1b505aaa
@@ -53,27 +52,16 @@ def largest_fit(
         if ran_out and too_big <= 1.01*max(fits): break  # The edge of real memory is not sharper than this.
     return max(fits)
 
-# %% ../../nbs/api/tools/06_batchsize.ipynb #0abc4c29
-def _held(learn:Learner, device:torch.device) -> int:
-    "Bytes in weights, buffers, gradients and optimizer state"
-    params = all_params(learn)
-    tensors = [*params, *learn.model.buffers(), *floats([[p.grad for p in params], learn.opt.state_dict()])]
-    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if t.device.type == device.type and not t.is_sparse}.values())
-
+# %% ../../nbs/api/tools/06_batchsize.ipynb #7482d15d
 def _budget(learn:Learner, device:torch.device, max_memory:float|None, fraction:float) -> float:
     if max_memory is not None: return max_memory
     if device.type not in ('cuda', 'xpu'):
         raise ValueError("Without a GPU, give `bs_find` a budget in bytes, such as `max_memory=4*2**30`. Running out of memory here would kill the process.")
     backend = torch.get_device_module(device)
     backend.empty_cache()
-    return fraction*backend.mem_get_info(device)[0] + _held(learn, device)
+    return fraction*backend.mem_get_info(device)[0] + sum(held(learn, device))
 
-def _step_cbs(learn:Learner) -> list:
-    "The learner's callbacks for a step. Compiling and autotuning would be redone at each size, so they are left out."
-    cbs = [cb for cb in learn.cbs if isinstance(cb, (*PRECISIONS, BatchGuard)) and cb not in benched(learn)]
-    return shaping_cbs(learn) + cbs + [Tuned()]*('tuned' in vars(learn))
-
-# %% ../../nbs/api/tools/06_batchsize.ipynb #80e17c42
+# %% ../../nbs/api/tools/06_batchsize.ipynb #0b4142ce
 @patch
 @tidy
 def bs_find(self:Learner,
@@ -90,7 +78,7 @@ def bs_find(self:Learner,
         keep_autotuning_open(undo)
         undo.enter(warnings.catch_warnings)
         warnings.simplefilter('ignore')
-        device, cbs = model_device(self.model), _step_cbs(self)
+        device, cbs, with_gradients = model_device(self.model), step_cbs(self), keeps_gradients(self)
         budget, seen = _budget(self, device, max_memory, fraction), survey(self, seconds=5)
         if not (size := count_items(seen.largest)): raise ValueError("`bs_find` needs a batch with tensors whose first dimension is the batch size.")
 
@@ -100,10 +88,10 @@ def bs_find(self:Learner,
 
         def measure(n:int) -> float:
             # The first steps make the gradients and the optimizer's state, unless they are skipped.
-            for _ in range(12 if n <= 2 else 0):
-                step(n)
+            for _ in range(12 if n <= 2 else 1):
+                step(min(n, 2))
                 if not ranks.any(any(isinstance(cb, BatchGuard) and cb.skipped for cb in cbs)): break
-            return peak_bytes(device, lambda: step(n)) + _held(self, device)
+            return sum(footprint(self, device, lambda: step(n), with_gradients))
 
         def need(n:int) -> float:
             try: return rehearse(self, cbs, lambda: measure(n))
@@ -113,7 +101,7 @@ def bs_find(self:Learner,
             if device.type != 'cpu': torch.get_device_module(device).empty_cache()
             return math.inf
 
-        found = largest_fit(lambda n: max(ranks.gather(need(n))), lambda: max(ranks.gather(_held(self, device))), min(ranks.gather(budget)))
+        found = largest_fit(lambda n: max(ranks.gather(need(n))), lambda: max(ranks.gather(sum(held(self, device)))), min(ranks.gather(budget)))
     if not seen.fixed_shapes and seen.n < len(self.dls.train):
         warn(f"The batches vary in shape, and the answer is for the largest of the first {seen.n}. Leave room if a later one may be larger.")
     if hasattr(self.dls.train, 'dataset') and found > size*len(self.dls.train):

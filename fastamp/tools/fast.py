@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/tools/05_fast.ipynb #9baadabe
+# %% ../../nbs/api/tools/05_fast.ipynb #b3e7d2c8
 import gc, math, time, warnings
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -17,7 +17,7 @@ from fastai.learner import Learner
 from fastai.torch_core import num_distrib, rank_distrib
 from fastcore.basics import patch
 from fastprogress.fastprogress import progress_bar
-from ..core.display import Table, one_line, warn
+from ..core.display import Table, in_units, one_line, warn
 from ..core.hardware import device_name, has_tf32, kernels, out_of_memory, require, synchronize
 from ..core.modes import AMPMode, mode_or_fp32
 from ..core.modules import is_compiled
@@ -25,17 +25,18 @@ from ..core.ranks import Ranks
 from ..core.undo import Undo, tidy
 from ..diagnosis.exam import Verdict
 from ..layout import ChannelsLast, set_layout_cb
-from ..learner.record import set_streak
+from ..learner.record import record_of, set_streak
 from ..learner.trial import fit_device, free_batch, play_batch, rehearse, shaping_cbs, start_trial
-from ..optim.strides import can_be_channels_last, set_layout
+from ..optim.strides import can_be_channels_last, is_channels_last, set_layout
 from ..precision import MixedPrecision, present_options, set_precision
 from .check import examine, repairs_for
 from .loader import survey
-from .race import Runner, gap, race, winner
-from .tuned import Tuned, set_cuda_flags, uses_tf32
-from ..training.guard import BatchGuard
+from .race import Runner, gap, is_tied, race, winner
+from .tuned import Tuned, set_cuda_flags, step_cbs, uses_tf32
+from ..training.footprint import footprint, keeps_gradients
+from ..training.guard import BatchGuard, guard_of
 
-# %% ../../nbs/api/tools/05_fast.ipynb #6f617b22
+# %% ../../nbs/api/tools/05_fast.ipynb #e6b8f900
 @dataclass(eq=False)
 class Setup(Runner):
     mode: AMPMode|None = None
@@ -44,6 +45,8 @@ class Setup(Runner):
     compile: bool|str = False
     cbs: list = field(default_factory=list)
     seconds: float = 0.  # Its step time, on a scale shared by all
+    tied: bool = False  # With the winner of its race
+    memory: int = 0
 
     def call(self) -> str:
         tf32 = uses_tf32() if self.tf32 is None else self.tf32
@@ -62,13 +65,20 @@ def candidates(learn:Learner, device:torch.device, amp_mode:Any, channels_last:b
 
 def _ms(seconds:Any) -> str: return f'{seconds*1e3:.3g}' if seconds < .1 else f'{seconds*1e3:,.0f}'
 
+def unchecked(cb:Any, learn:Learner) -> Any:
+    "`cb`, or a precision callback like it with its repairs and no check"
+    if not isinstance(cb, MixedPrecision): return cb
+    repairs = repairs_for(learn, cb.amp_mode)
+    if not repairs.running_mode(): return BatchGuard()
+    return MixedPrecision(**present_options(learn, keep_fp32=[*repairs.reasons()], check=False, log=False))
+
 def tuned_cb(setup:Setup, device:torch.device, fixed_shapes:bool) -> Tuned:
     cuda = device.type == 'cuda'
     return Tuned(setup.compile, setup.tf32 if cuda else None, autotune=cuda and fixed_shapes)
 
-# %% ../../nbs/api/tools/05_fast.ipynb #6ad17491
-class _Timer:
-    "Checks and times one set-up at a time"
+# %% ../../nbs/api/tools/05_fast.ipynb #1f5b6301
+class _Judge:
+    "Checks each mode once, and makes a set-up's callbacks"
     def __init__(self, learn:Learner, device:torch.device, ranks:Ranks, budget:float, verbose:bool, mode_given:bool):
         self.learn, self.device, self.ranks, self.budget, self.start = learn, device, ranks, budget, time.perf_counter()
         self.bar = progress_bar(range(100), leave=False) if verbose else None
@@ -78,7 +88,9 @@ class _Timer:
         self.base = [cb for cb in shaping_cbs(learn) if not isinstance(cb, ChannelsLast)]
         self.verdicts: dict[AMPMode, Verdict] = {}
         self.errors: list[Exception] = []
-        self.mode_given = mode_given
+        self.mode_given, self.with_gradients = mode_given, keeps_gradients(learn)
+        self.before = Setup(channels_last=is_channels_last(learn.model)) if ranks.any(verbose) else None  # The learner as it was
+        self.cbs_before = [unchecked(cb, learn) for cb in step_cbs(learn)]
 
     def left(self) -> float:
         spent = max(self.ranks.gather(time.perf_counter() - self.start))
@@ -105,6 +117,9 @@ class _Timer:
         keep = [*repairs_for(self.learn, setup.mode).reasons(), *self.verdicts[setup.mode].keep_fp32]
         return [*cbs, MixedPrecision(**present_options(self.learn, amp_mode=setup.mode, keep_fp32=keep, check=False, log=False))]
 
+# %% ../../nbs/api/tools/05_fast.ipynb #060b40e1
+class _Timer(_Judge):
+    "Times one set-up at a time"
     def step(self) -> float:
         start = time.perf_counter()
         play_batch(self.learn, self.batch)
@@ -113,25 +128,27 @@ class _Timer:
 
     def time_steps(self, setup:Setup) -> float:
         "Warm up, then time steps for about a tenth of a second"
-        set_streak(self.learn.amp_state, 0)
+        set_streak(record_of(self.learn), 0)
         for i in range(12):  # Kernels are chosen, graphs recorded and the loss scale found in the first steps.
             last = self.step()
-            if i >= (0 if setup.times else 3 if setup.compile else 1) and not self.ranks.any(vars(setup.cbs[-1]).get('skipped')): break
+            if i >= (0 if setup.times else 3 if setup.compile else 1) and not self.ranks.any(getattr(guard_of(self.learn), 'skipped', False)): break
         else: raise FloatingPointError('every step is skipped, as the loss or the gradients are not finite; `learn.check_amp()` says why')
+        if self.before and not (setup.memory or setup.compile) and self.device.type in ('cpu', 'cuda', 'xpu'):
+            setup.memory = sum(footprint(self.learn, self.device, self.step, self.with_gradients))
         n = min(50, math.ceil(.1/max(self.ranks.gather(last))))
         return median(self.step() for _ in range(n))
 
     def visit(self, setup:Any) -> None:
         seconds, failure = 0., None
         try:
-            if not setup.cbs and not (failure := self.unsafe(setup.mode) if setup.mode else None): setup.cbs = self.callbacks(setup)
+            if not setup.cbs and setup is not self.before and not (failure := self.unsafe(setup.mode) if setup.mode else None): setup.cbs = self.callbacks(setup)
             if not failure:
                 set_layout(self.learn.model, setup.channels_last, self.learn.opt)
-                seconds = rehearse(self.learn, self.base + setup.cbs, lambda: self.time_steps(setup))
+                seconds = rehearse(self.learn, self.cbs_before if setup is self.before else self.base + setup.cbs, lambda: self.time_steps(setup))
                 if any(vars(cb).get('_gave_up') for cb in setup.cbs): failure = "the model's `.view` fails in this layout"
-                failure = failure or vars(setup.cbs[0]).get('_failure')
+                failure = failure or next((cb._failure for cb in setup.cbs if '_failure' in vars(cb)), None)
         except Exception as e:
-            self.errors.append(e.with_traceback(None))
+            if setup is not self.before: self.errors.append(e.with_traceback(None))
             failure = 'out of memory' if out_of_memory(e) else one_line(e)
         if failure:
             free_batch(self.learn); gc.collect()
@@ -140,16 +157,17 @@ class _Timer:
         setup.failure = next((f for _, f in shared if f), None)
         if not setup.failure: setup.times.append(max(s for s, _ in shared))
 
-# %% ../../nbs/api/tools/05_fast.ipynb #1333b4ee
+# %% ../../nbs/api/tools/05_fast.ipynb #afe9e412
 class Search(_Timer):
     def best(self, setups:list[Setup], reserve:float=0., anchor:Setup|None=None) -> Setup|None:
         "Race `setups`, leaving `reserve` seconds. Their times are put on the scale of `anchor`, which has raced before."
-        race(setups, self.visit, lambda: self.left() > reserve)
+        aside = [self.before] if self.before and not anchor else []
+        race(setups, self.visit, lambda: self.left() > reserve, aside)
         if not isinstance(best := winner(setups), Setup): return None
         base = anchor if anchor and anchor.times else best
         seconds = base.seconds or median(base.times)
-        for s in setups:
-            if s.times: s.seconds = seconds*math.exp(gap(s, base)[0])
+        for s in setups + aside:
+            if s.times: s.seconds, s.tied = seconds*math.exp(gap(s, base)[0]), is_tied(s, best)
         return best
 
     def compile_seconds(self) -> float:
@@ -175,7 +193,7 @@ class Search(_Timer):
                 notes.append(f"Compiling was not tried: at about {cost:.0f} s, it would not {'pay' if may_compile else 'fit the budget'}. Pass `compile=True` to try it.")
             return best, notes
         modes: list = [compile] if compile else [True, 'reduce-overhead'][:1 + (self.device.type == 'cuda')]
-        compiled = [replace(best, compile=m, times=[], cbs=[], seconds=0.) for m in modes]
+        compiled = [replace(best, compile=m, times=[], cbs=[], seconds=0., memory=0) for m in modes]
         setups += compiled
         for s in compiled:
             if s is compiled[0] or self.left() > cost/2: self.visit(s)
@@ -183,21 +201,30 @@ class Search(_Timer):
         ready = [s for s in compiled if s.times]
         for s in (best, *ready): s.times = []
         final = self.best([best, *ready], anchor=best) or best
+        if final is not best and not best.tied:
+            for s in (*setups, self.before or best): s.tied &= s.compile is not False
         return ready[0] if compile and ready and not ready[0].failure else final, notes
 
-    def table(self, setups:list[Setup], best:Setup, notes:list[str]) -> Table:
-        def remark(s:Setup) -> str:
-            kept = len(v.keep_fp32) if s.mode and (v := self.verdicts.get(s.mode)) else 0
-            if s.failure or not s.seconds: return s.failure or 'not tried: out of time'
-            return ', '.join(['chosen']*(s is best) + [f"{kept} module{'s'*(kept > 1)} in fp32"]*bool(kept))
-        rows = [[*s.row(), *([_ms(s.seconds), f'{s.seconds/best.seconds:.2f}'] if s.seconds and not s.failure else ['', '']), remark(s)] for s in setups]
-        return Table(f'Training steps on {device_name(self.device)}', ['precision', 'layout', 'compiled', 'ms', 'relative', ''], rows,
-                     [*notes, f'For this set-up without a search: {best.call()}'])
+# %% ../../nbs/api/tools/05_fast.ipynb #eed700f5
+def results(search:Search, setups:list[Setup], best:Setup, notes:list[str]) -> Table:
+    before = search.before
+    assert before
+    def figures(s:Setup) -> list[str]:
+        if s.failure or not s.seconds: return ['', '', '']
+        return [_ms(s.seconds), f'{before.seconds/s.seconds:.2f}×' if before.seconds and not before.failure else '', in_units(s.memory) if s.memory else '']
+    def remark(s:Setup) -> str:
+        if s.failure or not s.seconds: return s.failure or 'not tried: out of time'
+        kept = len(v.keep_fp32) if s.mode and (v := search.verdicts.get(s.mode)) else 0
+        place = ['chosen'] if s is best else ['within noise of the choice']*s.tied
+        return ', '.join(place + [f"{kept} module{'s'*(kept > 1)} in fp32"]*bool(kept))
+    rows = [[*name, *figures(s), remark(s)] for name, s in [(['as it was', '', ''], before), *((s.row(), s) for s in setups)]]
+    return Table(f'Training steps on {device_name(search.device)}', ['precision', 'layout', 'compiled', 'ms', 'speed-up', 'memory', ''], rows,
+                 [*notes, f'For this set-up without a search: {best.call()}'])
 
 # %% ../../nbs/api/tools/05_fast.ipynb #759a3853
 _COMPILE_MODES = ('default', 'reduce-overhead', 'max-autotune', 'max-autotune-no-cudagraphs')
 
-# %% ../../nbs/api/tools/05_fast.ipynb #cb8045eb
+# %% ../../nbs/api/tools/05_fast.ipynb #718a8955
 @patch
 @tidy
 def to_fast(self:Learner,
@@ -233,7 +260,7 @@ def to_fast(self:Learner,
             try: best, notes = search.run(setups, compile)
             finally:
                 if search.bar is not None: search.bar.on_iter_end()
-        if verbose: search.table(setups, best, notes).show()
+        if verbose: results(search, setups, best, notes).show()
         if untried := sum(not (s.seconds or s.failure or s.compile) for s in setups):
             warn(f"`to_fast` ran out of time with {untried} of {len(setups)} set-ups untried, so a faster one may exist. Raise `budget`.")
         if compile and not best.compile: warn(f"Compiling failed, so the model runs uncompiled. {setups[-1].failure}")

@@ -5,32 +5,35 @@
 # %% auto #0
 __all__ = ['guard_of', 'BatchGuard']
 
-# %% ../../nbs/api/training/05_guard.ipynb #5aa9f6cf
+# %% ../../nbs/api/training/05_guard.ipynb #ed9aeac0
 import math
 from collections.abc import Callable
 from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
-from fastai.callback.core import Callback, CancelBatchException, CancelStepException, TrainEvalCallback
+from fastai.callback.core import CancelBatchException, CancelStepException, TrainEvalCallback
 from fastai.learner import Learner
 from fastcore.basics import patch
 from ..compute.kernels import guarded
+from ..compute.scope import count_on_host
 from ..core.hardware import model_device
 from ..core.modes import AMPMode
 from ..core.ranks import Ranks
 from ..core.snapshot import chance, holds_state
 from ..core.undo import Undo
 from ..learner.grounds import remember
-from ..learner.plugin import Plugin, in_lr_find, precision_of
+from ..learner.plugin import Plugin, in_lr_find, is_foreign, precision_of
 from ..learner.record import count_repairs, count_step, note_check, note_run, record_of, work_on_a_copy
 from ..learner.trial import is_distributed
-from ..optim.fused import fuse
+from ..optim.fused import fuse, is_fused
 from .batch import Batch, Outcome, Phase
 from .recovery import Recovery, review_epoch, review_error, review_fit, review_training, review_validation
 from .repairs import Repairs
 from .run import Run
 
-# %% ../../nbs/api/training/05_guard.ipynb #b7bd1c46
+# %% ../../nbs/api/training/05_guard.ipynb #bb015fbe
+_IN_BATCH = {'before_batch', 'after_pred', 'after_loss', 'before_backward', 'before_step', 'after_step'}
+
 class _Fitting(Plugin):
     "Gives a guard one `Run` for each fit, and ends it however the fit ends"
     _stateattrs = ('_recovery', '_fitting', '_autocast', '_named_in')
@@ -39,7 +42,9 @@ class _Fitting(Plugin):
 
     def _in_force(self) -> bool: return self.learn is not None and guard_of(self.learn) is self
     def __call__(self, name:str) -> None:
-        if name == 'after_fit' or self._in_force(): super().__call__(name)
+        if name != 'after_fit' and not self._in_force(): return
+        if name in _IN_BATCH and self.run and self.run_train and self.run_valid and hasattr(type(self), name): getattr(self, name)()  # A short cut
+        else: super().__call__(name)
 
     def _added(self, learn:Learner) -> None:
         record_of(learn, adopt=True)
@@ -57,6 +62,7 @@ class _Fitting(Plugin):
         if not self._recovery: return
         run = self._recovery.run
         run.batch.close()
+        run.zeros.fill()
         if run.scaler.scaled: run.drop_gradients()
         run.learn.scaler = self._recovery = None
 
@@ -95,8 +101,27 @@ def guard_of(learn:Learner) -> Any:
     latest = precision_of(learn) or vars(learn).get('batch_guard')
     return latest if isinstance(latest, _Fitting) else None
 
-# %% ../../nbs/api/training/05_guard.ipynb #7bef946b
-class BatchGuard(_Fitting):
+# %% ../../nbs/api/training/05_guard.ipynb #372df153
+class _Epochs(_Fitting):
+    "Sets up what lasts for an epoch's training, or for its validation"
+    def _inside_train(self, batches:Callable) -> None:
+        run, training = self._run(), self.training
+        run.repairs.agree(Ranks.of(self.learn.model) if training or is_distributed(self.learn) else Ranks())
+        run.plan(training)
+        with Undo() as undo:
+            run.scope.switch_kernels(undo)  # It costs a tenth of a millisecond, so it is done once for all batches.
+            if training:
+                _watch_for_stray_backward(run, undo)
+                run.zeros.find(run.params)
+                undo.append(run.zeros.fill)
+                undo.set(run, 'in_epoch', True)
+                if not run.compiled: count_on_host(self.learn.model, undo)
+            batches()
+        if training and self._recovery: review_epoch(self._recovery)
+    _inside_validate = _inside_train
+
+# %% ../../nbs/api/training/05_guard.ipynb #c02a382c
+class BatchGuard(_Epochs):
     "Skip a step whose loss or gradients are not finite, and undo what its batch wrote"
     order, fused, skipped = 10, False, False
 
@@ -112,23 +137,16 @@ class BatchGuard(_Fitting):
     def before_backward(self) -> None:
         if (batch := self._run().batch).phase is not Phase.WAITING: batch.phase = Phase.BACKWARD
 
+    def _inside_backward(self, backward:Callable) -> None:
+        backward()
+        self._run().zeros.fill()
+
     def before_step(self) -> None:
         self.__dict__['skipped'] = not self._run().judge()
         if self.skipped: raise CancelStepException()
 
     def _step_ended(self, taken:bool) -> None:
         if self._recovery: self._recovery.run.step_ended(taken)
-
-    def _inside_train(self, batches:Callable) -> None:
-        run, training = self._run(), self.training
-        run.repairs.agree(Ranks.of(self.learn.model) if training or is_distributed(self.learn) else Ranks())
-        run.planned_for = ()
-        with Undo() as undo:
-            run.scope.switch_kernels(undo)  # It costs a tenth of a millisecond, so it is done once for all batches.
-            if training: _watch_for_stray_backward(run, undo)
-            batches()
-        if training and self._recovery: review_epoch(self._recovery)
-    _inside_validate = _inside_train
 
     def _around_batch(self, one_batch:Callable) -> None:
         with Undo() as undo, (batch := Batch()).hidden, batch.scope, batch.casting:
@@ -141,22 +159,31 @@ class BatchGuard(_Fitting):
             batch.close()
             recovery.check()
         if not batch.scope: self._begin_again()  # After the check, or when `ChannelsLast` tries again
-        if recovery.repairs.check: batch.chance = chance(recovery.run.scope.device)
-        try: again = _train(recovery, work, self.fused) if batch.training else _validate(recovery, work)
+        if recovery.repairs.check: batch.chance = chance(recovery.run.scope.device, only_torch=not recovery.run.rollback.custom)
+        try: again = _train(recovery, work, self.fused or 'tuned' in vars(self.learn)) if batch.training else _validate(recovery, work)
         except Exception as e:
             if not (again := review_error(recovery, e)): raise
         if again:
             self._begin_again()
             self._inside_batch(work)
 
-# %% ../../nbs/api/training/05_guard.ipynb #cce74989
+# %% ../../nbs/api/training/05_guard.ipynb #838d38b7
 def _watch_for_stray_backward(run:Run, undo:Undo) -> None:
     "A callback written for fp32 may run a backward pass of its own, as SAM does"
     def arrived(p:Tensor) -> None: run.stray_backward |= run.scaler.is_enabled() and not (run.scaler.expecting or run.scaler.unscaled)
     if run.repairs.mode is not AMPMode.FP16: return
-    if all(type(cb).__module__.startswith(('fastai.', 'fastamp.')) and type(cb) is not Callback for cb in run.learn.cbs): return
+    if not any(map(is_foreign, run.learn.cbs)): return
     trainable = [p for p in run.params if p.requires_grad and holds_state(p)]
     for p in trainable[:1] + trainable[-1:]: undo.enter(p.register_post_accumulate_grad_hook, arrived)
+
+def _fuse(run:Run) -> None:
+    "A user's callback may expect the zeroed gradients that fastai keeps, or write to them"
+    learn, zeros = run.learn, run.zeros
+    fuse(learn.opt, run.batch.scope, zeros)
+    all_along = run.is_watched('after_pred', 'after_loss', 'before_backward') or not (run.in_epoch and is_fused(learn.opt))
+    zeros.visible = all_along or run.is_watched('after_batch')
+    if all_along: zeros.fill()
+    else: zeros.release()
 
 def _validate(recovery:Recovery, work:Callable) -> bool:
     with recovery.run.batch.scope, recovery.run.batch.casting: work()
@@ -167,7 +194,7 @@ def _train(recovery:Recovery, work:Callable, fused:bool) -> bool:
     earlier_loss, run.stray_backward = vars(learn).get('loss'), False
     try:
         with batch.scope, batch.casting:
-            if fused: fuse(learn.opt, batch.scope)
+            if fused: _fuse(run)
             work()
     except CancelBatchException:
         if batch.loss is None and learn.loss is not earlier_loss: batch.loss = learn.loss

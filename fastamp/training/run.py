@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['magnitude', 'count_params', 'Run']
 
-# %% ../../nbs/api/training/03_run.ipynb #5d4e65db
+# %% ../../nbs/api/training/03_run.ipynb #412de33a
 import math
 from typing import Any
 import torch
 from torch import Tensor
 from fastai.optimizer import Optimizer
+from fastcore.basics import noop
 from fastcore.foundation import L
 from ..compute.scope import Scope
 from ..core.display import warn
@@ -21,12 +22,13 @@ from ..core.ranks import Ranks
 from ..core.rollback import Rollback
 from ..core.tensors import floats
 from ..learner.grounds import review_grounds
-from ..learner.plugin import in_lr_find
+from ..learner.losses import share_loss, use_plain_tensors
+from ..learner.plugin import foreign_listens, in_lr_find
 from ..learner.record import count_step, note_run, record_of
-from ..learner.trial import all_params, state_owners
-from ..optim.fused import zero_grads
+from ..learner.trial import all_params, is_distributed, state_owners
 from ..optim.scaler import LossScaler, grad_norms
 from ..optim.strides import match_state
+from ..optim.zeros import Zeros, zero_grads
 from .batch import Batch, EFFECTS, Effects, Outcome, Phase
 from .repairs import Repairs
 
@@ -47,12 +49,13 @@ def _require_fp32_weights(params:list[Tensor], mode:AMPMode) -> None:
     if mode is AMPMode.FP16: raise ValueError(message)
     warn(message)
 
-# %% ../../nbs/api/training/03_run.ipynb #dd18ee3b
+# %% ../../nbs/api/training/03_run.ipynb #ccc75938
 class _Planned:
     "What stays the same from batch to batch"
     def __init__(self, repairs:Repairs, autocast_kwargs:dict, scaler_kwargs:dict):
         self.repairs, self.learn, self.autocast_kwargs, self.scaler_kwargs = repairs, repairs.learn, autocast_kwargs, scaler_kwargs
-        self.scaler, self.written = LossScaler({}, enabled=False), dict[int, Tensor]()
+        self.scaler = LossScaler({}, enabled=False)
+        self.zeros, self.in_epoch = Zeros(), False
         self.spoiled = False  # Did a bad batch add to the gradients that have built up?
         if repairs.mode: require(model_device(self.learn.model), repairs.mode)
         self.plan(training=False)
@@ -65,10 +68,11 @@ class _Planned:
         self.record, self.params, self.ranks = record_of(learn, adopt=True), all_params(learn), Ranks.of(learn.model)
         kept = repairs.kept()
         self.scope = Scope(learn.model, mode, [m for name, m in kept.items() if name != LOSS], self.autocast_kwargs, LOSS in kept)
-        self.rollback = Rollback(state_owners(learn), self.written)
+        self.rollback = Rollback(state_owners(learn))
         self.compiled = is_compiled(learn.model) or getattr(vars(learn).get('tuned'), 'compile', False)
         checks = repairs.check and self.autocast_kwargs.get('enabled', True)
         self.due = math.inf if not checks else 0 if not repairs.is_checked() else repairs.entry['due'] if mode else math.inf  # The step of the next check
+        self.cbs, self.watched = list[Any](), dict[tuple, bool]()
         self.noted, self.size = False, count_params(learn.opt)
         if training and mode: _require_fp32_weights(self.params, mode)
         match_state(learn.opt)
@@ -78,6 +82,12 @@ class _Planned:
             self.scaler = LossScaler(state, scales, **self.scaler_kwargs)
         learn.scaler = self.scaler
         self.planned_for: tuple = learn.model, learn.opt, self.record  # Set it to `()` to ask for a new plan.
+
+    def is_watched(self, *events:str) -> bool:
+        "Does a user's callback run at one of `events`?"
+        if self.cbs != self.learn.cbs.items: self.cbs, self.watched = [*self.learn.cbs.items], {}
+        if events not in self.watched: self.watched[events] = foreign_listens(self.learn, *events)
+        return self.watched[events]
 
     def has_grown(self) -> bool: return count_params(self.learn.opt) != self.size
 
@@ -92,8 +102,33 @@ class _Planned:
         if self.has_grown(): self.params, self.planned_for = all_params(self.learn), ()
         return [dict(params=self.params)]
 
-# %% ../../nbs/api/training/03_run.ipynb #cd523ebe
-class Run(_Planned):
+# %% ../../nbs/api/training/03_run.ipynb #92dc4a75
+class _Reading(_Planned):
+    "Reads a batch's numbers from the device"
+    batch: Batch
+    def is_finite(self, x:Any, ranks:Ranks, masked:bool=False) -> bool:
+        "If `x` may be `masked`, -inf is a fair value"
+        sizes = [magnitude(t.clamp_min(0) if masked else t, self.scope.device) for t in floats(x, objects=True)]
+        value, = ranks.mean(torch.stack(sizes).sum()[None]) if sizes else [0.]
+        self._share(x, value)
+        return math.isfinite(value)
+
+    def loss_and_norm(self) -> tuple[float, float]:
+        "The loss and the norm of the gradients, as means over the ranks"
+        loss = magnitude(self.learn.loss if self.batch.loss is None else self.batch.loss, self.scope.device)
+        norms = grad_norms(self.param_groups[0]['params'])
+        sizes = torch.stack([loss.to(norms[0].device) if norms else loss, *norms])
+        if self.ranks.size > 1: sizes = torch.stack([sizes[0], sizes[1:].norm()])  # The ranks may differ in which gradients they have.
+        read = self.ranks.mean(sizes)
+        self._share(self.batch.loss, read[0])
+        return read[0], math.hypot(*read[1:])
+
+    def _share(self, loss:Any, value:float) -> None:
+        alone = self.ranks.size == 1 and not is_distributed(self.learn)
+        if alone and loss is self.batch.loss and isinstance(loss, Tensor): share_loss(self.learn, loss, value, self.batch.hidden)
+
+# %% ../../nbs/api/training/03_run.ipynb #9c2a0d5d
+class Run(_Reading):
     "One fit, or one call that only predicts"
     def __init__(self, *args:Any):
         super().__init__(*args)
@@ -107,20 +142,18 @@ class Run(_Planned):
         if learn.training and self.scaler.unscaled: self.scaler.end_batch(zeroed=False)
         if [*map(id, self.planned_for)] != [id(learn.model), id(learn.opt), id(learn.amp_state)] or self.has_grown(): self.plan(learn.training)
         b.phase, b.outcome, b.loss, b.training = Phase.FORWARD, None, None, learn.training
+        b.scope.append(noop)  # An empty scope means that the batch has yet to begin.
         b.roll_back = self.rollback.take(values=b.training)
         if b.training and not self.compiled: self.rollback.watch(b.casting)
+        use_plain_tensors(learn.loss_func, b.casting)
         return b
 
     def judge(self) -> bool:
         "Are the loss and the gradients finite on every rank? If not, the step is skipped."
         b = self.batch
         if b.phase is Phase.WAITING: return True  # The callback was added in the middle of this batch.
-        loss = magnitude(self.learn.loss if b.loss is None else b.loss, self.scope.device)
-        norms = grad_norms(self.param_groups[0]['params'])
-        sizes = torch.stack([loss.to(norms[0].device) if norms else loss, *norms])
-        if self.ranks.size > 1: sizes = torch.stack([sizes[0], sizes[1:].norm()])  # The ranks may differ in which gradients they have.
-        read = self.ranks.mean(sizes)
-        b.phase, b.sizes = Phase.CLEARED, (read[0], math.hypot(*read[1:]))
+        self.zeros.fill()
+        b.phase, b.sizes = Phase.CLEARED, self.loss_and_norm()
         if not math.isfinite(b.sizes[0]): self.settle(Outcome.BAD_LOSS)
         elif self.spoiled: self.settle(Outcome.SPOILED)
         elif not math.isfinite(b.sizes[1]): self.settle(Outcome.OVERFLOWED if self.scaler.may_be_to_blame() else Outcome.BAD_GRADIENT)
@@ -134,6 +167,7 @@ class Run(_Planned):
     def end(self, zeroed:bool) -> None:
         "Give an outcome to a training batch that neither stepped nor skipped. Were its gradients `zeroed`?"
         b = self.batch
+        if not zeroed: self.zeros.fill()
         self.scaler.end_batch(zeroed)
         self.spoiled &= not zeroed
         if b.outcome: return
@@ -141,11 +175,6 @@ class Run(_Planned):
         unread = b.phase < Phase.CLEARED and b.loss is not None
         if unread and not self.is_finite(b.loss, self.ranks): self.settle(Outcome.SPOILING if remain else Outcome.DISCARDED)
         else: self.settle(Outcome.ACCUMULATED if remain else Outcome.CANCELLED)
-
-    def is_finite(self, x:Any, ranks:Ranks, masked:bool=False) -> bool:
-        "If `x` may be `masked`, -inf is a fair value"
-        sizes = [magnitude(t.clamp_min(0) if masked else t, self.scope.device) for t in floats(x, objects=True)]
-        return not sizes or math.isfinite(ranks.mean(torch.stack(sizes).sum()[None])[0])
 
     def settle(self, outcome:Outcome) -> None:
         b = self.batch
