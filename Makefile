@@ -6,7 +6,7 @@ MARK ?= pretrained or not pretrained
 PYTEST = $(BIN)/python -m pytest -n 2 --dist worksteal -q
 QUICK = check faults fidelity fused layout neighbours numbers repair report saving scale shape surface training verdicts
 
-.PHONY: demo test quick lint bench sweep gpu wheels export outputs docs
+.PHONY: demo test quick lint bench bench-lean sweep gpu wheels export outputs docs
 
 demo: $(VENV)/.base
 	$(BIN)/python -m fastamp.demo
@@ -26,6 +26,11 @@ quick: lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-lean: $(VENV)/.bench
+	PYTHONPATH=tests:benchmarks $(BIN)/python -c "import torch; torch.cuda.is_available() or __import__('fakecuda'); import lean; lean.main()" \
+		memory --out nbs/guide/results/lean-memory.md
+	$(BIN)/python benchmarks/lean.py speed learning --out nbs/guide/results/lean.md
 
 sweep: $(VENV)/.dev
 	$(BIN)/python benchmarks/sweep.py $(ARGS)

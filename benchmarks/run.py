@@ -67,6 +67,7 @@ def measure(make_model, x, args):
         if i == 3: deadline = time.perf_counter() + args.seconds
         if i >= 5 and time.perf_counter() > deadline: break
         for name in order[::-1 if i % 2 else 1]: times[name].append(sides[name].step_seconds(counts[name]))
+    for side in sides.values(): side.steps(1)  # A loader of another length is checked again, which is not to be measured.
     memory = {name: (None if side.compiled else saved_bytes(side.model, partial(side.steps, 1)), side.held_bytes() + peak_bytes(x.device, partial(side.steps, 1)))
               for name, side in sides.items()}
     fast = sides[FAST].learn

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MixedPrecision']
 
-# %% ../nbs/api/precision.ipynb #b60cef62
+# %% ../nbs/api/precision.ipynb #4f956d19
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
@@ -24,6 +24,7 @@ from .diagnosis.compare import is_layer
 from .learner.grounds import bare_model
 from .learner.losses import may_use_bce
 from .learner.plugin import PRECISIONS, precision_of
+from .optim.lean import lean_parts
 from .optim.scaler import scaler_options
 from .training.batch import Batch, Phase
 from .training.columns import ColumnNames, ColumnValues
@@ -35,8 +36,8 @@ from .training.run import Run
 from fastamp.learner import checkpoint  # noqa: F401 (these two override methods of Learner)
 from fastamp.training import lrfind  # noqa: F401
 
-# %% ../nbs/api/precision.ipynb #1fc69a60
-_OPTIONS = ('amp_mode', 'autocast_kwargs', 'fused', 'keep_fp32', 'check', 'log')
+# %% ../nbs/api/precision.ipynb #786c089c
+_OPTIONS = ('amp_mode', 'autocast_kwargs', 'fused', 'keep_fp32', 'check', 'log', 'lean')
 _SCALER_OPTIONS = ('init_scale', 'growth_factor', 'backoff_factor', 'growth_interval', 'enabled')
 
 def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
@@ -46,7 +47,7 @@ def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
         if k in ('dtype', 'device', 'device_type'): hint = " The dtype follows `amp_mode`, and the device follows the model."
         raise TypeError(f"{where} has no option `{k}`.{hint} Its options are: {', '.join(known)}.")
 
-# %% ../nbs/api/precision.ipynb #3e9199e1
+# %% ../nbs/api/precision.ipynb #b40a531b
 class _Autocast:
     "`MixedPrecision.autocast`. Entering it casts as the forward pass does; leaving it first suspends the batch's own casting."
     def __init__(self, run:Run): self.run, self.entered, self.suspended = run, list[Undo](), list[Batch]()
@@ -62,6 +63,7 @@ class _Autocast:
 
 class _Options(BatchGuard):
     "What `MixedPrecision` does with its options"
+    lean: tuple[str, ...] = ()
     _names = list[str]()
     _named_in: Callable = staticmethod(noop)
     def _validate(self, learn:Learner) -> None:
@@ -75,7 +77,7 @@ class _Options(BatchGuard):
             warn(f"`keep_fp32` selects the whole model, so nothing runs in {self.amp_mode}. Name fewer modules, or call `learn.to_fp32()`.")
 
     def _repairs(self, learn:Learner, mode:Any) -> Repairs:
-        return Repairs(learn, AMPMode(mode), self.check, [*self.keep_fp32, *self._names], self._named_in())
+        return Repairs(learn, AMPMode(mode), self.check, [*self.keep_fp32, *self._names], self._named_in(), 'activations' in self.lean)
 
     def _new_run(self) -> Run:
         self._autocast = _Autocast(run := Run(self._repairs(self.learn, self.amp_mode), self.autocast_kwargs, self.kwargs))
@@ -85,6 +87,8 @@ class _Options(BatchGuard):
         logs = self.log and not self._fitting and 'recorder' in vars(self.learn)
         if not self._fitting: self.scales: list[float] = []
         with self.learn.added_cbs([ColumnNames(), ColumnValues()] if logs else []): super()._around_fit(fit)
+
+    def before_fit(self) -> None: self._run().start_lean(self.lean if self._fitting else ())
 
     def _inside_backward(self, backward:Callable) -> None:
         scaler = (run := self._run()).scaler
@@ -104,7 +108,7 @@ class _Options(BatchGuard):
         "During a fit, a context that casts as the forward pass does"
         return self._autocast if self._recovery else None
 
-# %% ../nbs/api/precision.ipynb #ce3a3757
+# %% ../nbs/api/precision.ipynb #3956968b
 class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
     "Train and predict in fp16 or bf16, on whatever device the model is on"
     def __init__(self,
@@ -115,6 +119,7 @@ class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
         keep_fp32:Any=None, # Modules to run in fp32: a module, a module class, a name, a glob, or a list of them
         check:bool|str=True, # Check the first batch and repair overflows; 'raise' raises in place of a repair
         log:bool=False, # Add the loss scale and the skipped steps to the table of epochs
+        lean:bool|str|list[str]=False, # Train in less memory: `True`, or some of 'weights', 'optimizer' and 'activations'
         init_scale:float|None=None, # The first loss scale. This and the next three are `GradScaler`'s.
         growth_factor:float|None=None,
         backoff_factor:float|None=None,
@@ -129,7 +134,7 @@ class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
             warn("`enabled=False` has no effect, as in fastai: fp16 always scales the loss. For no mixed precision, call `learn.to_fp32()`.")
         given = zip(_SCALER_OPTIONS, (init_scale, growth_factor, backoff_factor, growth_interval))
         self.kwargs = scaler_options({name: value for name, value in given if value is not None})
-        self.fused, self.check, self.log, self.scales = fused, check, log, []
+        self.fused, self.check, self.log, self.lean, self.scales = fused, check, log, lean_parts(lean), []
 
     def before_batch(self) -> None:
         "Put the fp32 modules and the kernels in place, and enter autocast"
@@ -137,12 +142,14 @@ class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
         batch = run.begin()
         run.scope.install(batch.scope)
         batch.casting.enter(run.scope.autocast)
+        if run.lean.asked: run.lean.start_forward(batch.casting, run.scope.device.type, run.spared, run.rollback.note if batch.training else noop)
     _begin_again = before_batch
 
     def after_pred(self) -> None:
         "Widen the prediction, keeping its structure"
         self.learn.pred = widen(self.learn.pred, objects=True)
         if (run := self._run()).batch.phase is not Phase.FORWARD: return
+        run.lean.start_loss()
         run.scope.start_loss(run.batch.casting, may_use_bce(self.learn.loss_func) or run.is_watched('after_pred', 'after_loss'))
 
     def after_loss(self) -> None:

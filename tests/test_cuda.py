@@ -159,4 +159,4 @@ def test_the_log_and_the_counters_are_fastais():
     ours.fit(2, cbs=at('after_batch', lambda o: o.save('mid'), batch=3)); theirs.fit(2)
     torch.testing.assert_close((ours.recorder.losses, ours.final_record), (theirs.recorder.losses, theirs.final_record), rtol=1e-3, atol=0)
     assert_same(ours.model[1].num_batches_tracked, theirs.model[1].num_batches_tracked)
-    assert on_gpu().load('mid').model[1].num_batches_tracked == 4
+    assert on_gpu().load('mid').model[1].num_batches_tracked == 3

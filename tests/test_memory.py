@@ -66,3 +66,44 @@ def test_a_saved_mask_keeps_its_padding():
     passes = []
     assert make(lambda: zero_head(nn.Linear(8, 8), Attend(), width=8)).check_amp(verbose=False)
     assert strides == {(136, 1)} and torch.float32 in passes
+
+
+def later_peak(learn):
+    "The most that CUDA holds for `learn` after its second step"
+    gc.collect()
+    before, peaks = torch.cuda.memory_allocated() - sum(t.nbytes for t in learn.model.state_dict().values()), []
+    def note(learn): peaks.append(torch.cuda.max_memory_allocated() - before); torch.cuda.reset_peak_memory_stats()
+    learn.fit(1, cbs=at('after_step', note))
+    return max(peaks[2:])
+
+def tower(): return nn.Sequential(nn.Linear(8, 1024), *(m for _ in range(24) for m in (nn.Linear(1024, 1024), nn.LayerNorm(1024))), nn.Linear(1024, 1))
+
+
+@pytest.mark.parametrize('frozen, most', [(False, 7.5), (True, 2.5)])
+def test_bytes_for_a_lean_weight(frozen, most, mode, cuda):
+    learn = make(tower, n=3, bs=4, device=cuda, lr=1e-5).to_fp16(amp_mode=mode, lean=True, init_scale=1)
+    learn.model[1:].requires_grad_(not frozen)
+    assert later_peak(learn)/sum(p.numel() for p in learn.model.parameters()) < most
+
+
+def test_lean_activations_take_about_half(mode, device):
+    def block(): return nn.Sequential(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), nn.ReLU())
+    def model(): return nn.Sequential(nn.Conv2d(3, 16, 1), *(block() for _ in range(12)), *pool(), nn.Linear(16, 1))
+    def peak(**options):
+        learn = make(model, shape=(3, 32, 32), n=2, device=device).to_fp16(amp_mode=mode, init_scale=1, **options)
+        return peak_bytes(torch.device(device), lambda: learn.fit(1))
+    assert peak(lean=['activations']) < .7*peak(check=False)
+
+
+def test_state_that_would_fill_the_gpu_stays_in_8_bits(cuda, monkeypatch):
+    def trained():
+        learn = make(lambda: nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 1)), device=cuda).to_bf16(lean=True)
+        learn.fit(1)
+        kind = type(learn.opt.state[learn.model[0].weight])
+        learn.to_fp32().fit(1)
+        return kind, state(learn)
+    roomy = trained()
+    monkeypatch.setattr(torch.cuda, 'mem_get_info', lambda device: (1000, 2**30))
+    full = trained()
+    assert roomy[0] is dict is not full[0]
+    assert_same(roomy[1], full[1])

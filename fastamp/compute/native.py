@@ -12,7 +12,7 @@ import torch, torch.nn.functional as F
 from torch import Tensor
 from .kernels import ATTENTION, Switch, in_fp32
 
-# %% ../../nbs/api/compute/02_native.ipynb #64283b5e
+# %% ../../nbs/api/compute/02_native.ipynb #f49c8853
 def _is_last(x:Tensor, weight:Tensor) -> bool:
     "Would torch give this convolution a channels-last result?"
     return any(t.stride(1) == 1 and t.shape[1] > 1 and (t.stride(2) > 1 or t.stride(3) > 1) for t in (x, weight))
@@ -40,7 +40,8 @@ def _convolution(below:Callable, x:Tensor, weight:Tensor, bias:Tensor|None, *arg
     stride, padding, dilation, transposed, _, groups = args
     if not _is_plain(x, dilation, transposed): return below(x, weight, bias, *args)
     if _is_unsound(x, weight, stride, padding, groups):  # With one channel, the channels-last fp32 kernel is wrong too.
-        return in_fp32('convolution', below, *(t.clone(memory_format=torch.contiguous_format) for t in (x, weight)), bias, *args)
+        y = in_fp32('convolution', below, *(t.clone(memory_format=torch.contiguous_format) for t in (x, weight)), bias, *args)
+        return y.contiguous(memory_format=torch.channels_last) if _is_last(x, weight) else y
     if not _is_small_product(x, weight, stride, padding, groups): return below(x, weight, bias, *args)
     if weight.dtype is not x.dtype or weight.shape[1] != x.shape[1]: return below(x, weight, bias, *args)  # torch's own error
     return _images(F.linear(_rows(x), weight.flatten(1), bias), x, _is_last(x, weight))

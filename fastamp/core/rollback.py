@@ -43,7 +43,7 @@ def _clone_on_write(t:Tensor) -> Tensor:
         with suppress(RuntimeError): return clone(t)
     return t.clone()
 
-# %% ../../nbs/api/core/10_rollback.ipynb #21387672
+# %% ../../nbs/api/core/10_rollback.ipynb #82d1b1eb
 _written = WeakIdKeyDictionary()  # Weights that a forward pass has been seen to write to
 _batches = WeakIdKeyDictionary()  # How many batches each model has trained on
 
@@ -85,12 +85,15 @@ class Rollback:
         if not self.may_write: return
         count = _batches[self.modules[0]] = _batches.get(self.modules[0], 0) + 1
         is_due, self.is_new = self.is_new or count.bit_count() == 1, False
-        def note(p:Tensor) -> None:
-            _written[p] = True
-            self.written.append(p)
-            self.others = [other for other in self.others if other is not p]
-            self._copy([p])
-        if is_due: undo.enter(BeforeWrites, self.others, note, True)
+        if is_due: undo.enter(BeforeWrites, self.others, self.note, True)
+
+    def note(self, p:Tensor) -> None:
+        "Protect the weight `p`, which is about to be written to, in this batch and from now on"
+        if any(p is other for other in self.written): return
+        _written[p] = True
+        self.written.append(p)
+        self.others = [other for other in self.others if other is not p]
+        self._copy([p])
 
 def _rebind(buffers:Any, held:dict) -> None:
     for name, t in held.items(): buffers[name] = t

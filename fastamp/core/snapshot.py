@@ -19,14 +19,14 @@ from torch.overrides import TorchFunctionMode
 from .tensors import tensors_in
 from .undo import Undo
 
-# %% ../../nbs/api/core/09_snapshot.ipynb #2b2ae942
+# %% ../../nbs/api/core/09_snapshot.ipynb #f1fee5bb
 _ATOMS = {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, FunctionType, type}
 _LOCKS = {type(threading.Lock()), type(threading.RLock()), threading.Thread}
 _BOXES = (dict, list, set, deque)
 
 @cache
 def _is_state(cls:type) -> bool:
-    if cls is SimpleNamespace: return True
+    if cls is SimpleNamespace or getattr(cls, 'is_state', False) is True: return True
     outside = cls.__module__.startswith(('fastamp.', 'fastai.data.', 'torch.utils.data', 'pandas', 'matplotlib'))
     return not (outside or issubclass(cls, type) or cls.__module__.partition('.')[0] in sys.stdlib_module_names)
 
@@ -100,7 +100,7 @@ class BeforeWrites(TorchFunctionMode):
             for t in self.waiting.pop(_address(target), ()): self.note(t)
         return func(*args, **kwargs)
 
-# %% ../../nbs/api/core/09_snapshot.ipynb #62035a6c
+# %% ../../nbs/api/core/09_snapshot.ipynb #e708a8ef
 class Snapshot:
     "All the state within `roots`, and the global random generators. `restore` puts it back in place, any number of times."
     def __init__(self,
@@ -112,6 +112,9 @@ class Snapshot:
         self.tensors = self.add(roots, lambda x: True)
         self.large = []
         for t in self.tensors:
+            if not copy_all and hasattr(t, '_way_back') and (go_back := t._way_back()):  # A compact weight
+                self.steps.append(go_back)
+                continue
             self.steps.append(partial(setattr, t, 'data', t.data))  # This keeps its identity, and brings back its layout and device.
             if copy_all or t.numel() <= 2**12 and not isinstance(t, nn.Parameter): self._copy(t.data)
             else: self.large.append(t.data)

@@ -22,7 +22,7 @@ from .rules import FORWARD_RULES, Finding, backward_raises, gradients_lost, grad
 from .trace import Case, Layer, Trace
 from ..optim.scaler import MAX_SCALE, MIN_SCALE, START_SCALE, search_factor
 
-# %% ../../nbs/api/diagnosis/08_exam.ipynb #7b0cbade
+# %% ../../nbs/api/diagnosis/08_exam.ipynb #c7f69727
 @dataclass
 class Verdict:
     "What is wrong with `mode`, and what to do about it"
@@ -30,6 +30,7 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     keep_fp32: dict[str, str] = field(default_factory=dict)  # The repair: module names, with reasons
     fatal: Finding|None = None  # What no repair helps
+    spared: dict[str, str] = field(default_factory=dict)  # Modules that 8-bit activations would spoil, with reasons
     layers: dict[str, Layer] = field(default_factory=dict)
     scale: float = 1.  # A loss scale at which the gradients were sound
     errors: dict[str, float] = field(default_factory=dict)  # Of each module's output, before any new repair

@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['compact_saving', 'Widening']
 
-# %% ../../nbs/api/diagnosis/02_reference.ipynb #a5308f66
+# %% ../../nbs/api/diagnosis/02_reference.ipynb #13d0c999
 from collections.abc import Callable
 from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
+from ..compute.saving import remade, saved_by
 from ..core.tensors import floats, widen
 
-# %% ../../nbs/api/diagnosis/02_reference.ipynb #112104d3
+# %% ../../nbs/api/diagnosis/02_reference.ipynb #6db32218
 def compact_saving(origins:WeakIdKeyDictionary) -> torch.autograd.graph.saved_tensors_hooks:
     "Hold what autograd saves in 16 bits. `origins` has the 16-bit weight behind each widened one."
     packed = WeakIdKeyDictionary()
     def pack(t:Tensor) -> Callable[[], Tensor]:
+        if again := remade(t): return again
         base = t if t._base is None else t._base
         if isinstance(base, nn.Parameter) or t.dtype is not torch.float32 or not floats(t) or t.numel() < 2**12 or 0 in t.stride(): return t.detach().detach
         shape, stride, offset = t.shape, t.stride(), t.storage_offset()
@@ -25,7 +27,7 @@ def compact_saving(origins:WeakIdKeyDictionary) -> torch.autograd.graph.saved_te
         if packed.get(t, (None,))[0] != t._version: packed[t] = t._version, t.detach().bfloat16()
         low = packed[t][1]
         return lambda: low.new_empty_strided(shape, stride, dtype=torch.float32).copy_(low)  # Attention's kernels need a mask's padding back.
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
+    return saved_by(pack)
 
 class Widening(dict):
     "A module's weights, widened each time that they are read, so that a 16-bit model never exists in fp32 all at once"

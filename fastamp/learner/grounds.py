@@ -20,7 +20,7 @@ from ..core.tensors import floats
 from ..diagnosis.trace import sample
 from .record import Record, note_check, record_of
 
-# %% ../../nbs/api/learner/03_grounds.ipynb #3fd8c582
+# %% ../../nbs/api/learner/03_grounds.ipynb #50c1d713
 class _Seen(NamedTuple):
     model: Callable
     loader: Callable
@@ -34,7 +34,7 @@ def _loader(learn:Learner) -> Any: return dl.dl if type(dl := learn.dls.train)._
 
 def _fingerprint(model:nn.Module) -> list[float]:
     device = model_device(model)
-    values = [p.detach()[(-1,)*p.ndim].to(device, torch.float32) for p in floats([*filter(holds_state, model.parameters())])]
+    values = [p.detach()[(-1,)*p.ndim].to(device, torch.float32, copy=True) for p in floats([*filter(holds_state, model.parameters())])]
     return torch.stack(values).nan_to_num().tolist() if values else []
 
 def remember(learn:Learner, weights:bool=False) -> None:
@@ -61,7 +61,7 @@ def review_grounds(learn:Learner, training:bool) -> None:
     if not record['checks'] or not training and (seen is None or seen.model() is model): return
     if seen and seen.model() is not model:
         for mode, entry in record['checks'].items():
-            note_check(record, mode, due=0, repairs={renamed(name, seen.model(), model): why for name, why in entry['repairs'].items()})
+            note_check(record, mode, due=0, repairs={renamed(name, seen.model(), model): why for name, why in entry['repairs'].items()}, spared={})
     if seen and (seen.loader() is not _loader(learn) or seen.weights not in (None, seen.weights and _fingerprint(model))): doubt_verdicts(record)
     now = outline(model)
     for mode, entry in record['checks'].items():

@@ -6,8 +6,9 @@
 __all__ = ['FORMAT', 'Checked', 'Ran', 'History', 'Record', 'new_record', 'next_check', 'readable', 'record_of', 'work_on_a_copy',
            'count_step', 'set_streak', 'count_repairs', 'checked', 'note_check', 'note_run', 'forget_weights']
 
-# %% ../../nbs/api/learner/02_record.ipynb #d5fd5cb1
+# %% ../../nbs/api/learner/02_record.ipynb #61d37da6
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
@@ -24,7 +25,7 @@ from ..diagnosis.fidelity import Agreement
 from ..optim.scaler import ScaleState
 from ..optim.strides import is_channels_last
 
-# %% ../../nbs/api/learner/02_record.ipynb #ee6b6993
+# %% ../../nbs/api/learner/02_record.ipynb #29e0ae4b
 FORMAT = 2
 
 class Checked(TypedDict):
@@ -38,6 +39,7 @@ class Checked(TypedDict):
     outline: int|None
     data: list[float]
     agreement: Agreement
+    spared: dict[str, str]
 
 class Ran(TypedDict, total=False):
     mode: str
@@ -47,6 +49,8 @@ class Ran(TypedDict, total=False):
     keep_fp32: dict[str, str]
     verdict: str|None
     agreement: Agreement
+    lean: list[str]
+    spared: dict[str, str]
 
 class History(TypedDict):
     width: int
@@ -66,7 +70,7 @@ class Record(TypedDict):
 def new_record() -> Record:
     return Record(version=FORMAT, steps=0, skipped=0, streak=0, scaler={}, checks={}, ran={}, history=History(width=1, spans=[], repairs=[]))
 
-# %% ../../nbs/api/learner/02_record.ipynb #e899b266
+# %% ../../nbs/api/learner/02_record.ipynb #a016730c
 def _fits(x:Any, kind:Any) -> bool:
     "Is `x` of the declared type? A dict that may be empty has all its keys or none."
     origin, parts = get_origin(kind), get_args(kind)
@@ -81,8 +85,8 @@ def next_check(steps:int) -> int:
 
 def _from_version_1(old:dict) -> dict:
     new: dict = dict(due=next_check(old['steps']), outline=None, data=[])
-    checks = {mode: entry | new | dict(agreement={}) for mode, entry in old['checks'].items()}
-    return old | dict(version=2, checks=checks, ran=old['ran'] and old['ran'] | dict(agreement={}))
+    checks = {mode: entry | new | dict(agreement={}, spared={}) for mode, entry in old['checks'].items()}
+    return old | dict(version=2, checks=checks, ran=old['ran'] and old['ran'] | dict(agreement={}, lean=[], spared={}))
 
 def _is_sound(record:Any) -> bool:
     if not _fits(record, Record): return False
@@ -143,19 +147,20 @@ def count_repairs(record:Record, steps:list[int]) -> None:
     "Mark repairs or fallbacks at `steps`"
     record['history']['repairs'] = [*record['history']['repairs'], *steps][-_SPANS:]
 
-# %% ../../nbs/api/learner/02_record.ipynb #a174d090
+# %% ../../nbs/api/learner/02_record.ipynb #fd433913
 def checked(record:Record, mode:Any) -> Checked:
     if entry := record['checks'].get(str(mode)): return entry
-    return Checked(checked=None, trainable=0, verdict=None, repairs={}, fallback=None, due=0, outline=None, data=[], agreement={})
+    return Checked(checked=None, trainable=0, verdict=None, repairs={}, fallback=None, due=0, outline=None, data=[], agreement={}, spared={})
 
 def note_check(record:Record, mode:Any, **found:Any) -> None: record['checks'][str(mode)] = cast(Checked, {**checked(record, mode), **found})
 
-def note_run(learn:Learner, mode:AMPMode|None, keep_fp32:dict|None=None, entry:Checked|None=None) -> None:
+def note_run(learn:Learner, mode:AMPMode|None, keep_fp32:dict|None=None, entry:Checked|None=None, lean:Sequence[str]=()) -> None:
     "Record how the learner's steps are running"
     device, layout = model_device(learn.model), 'channels_last' if is_channels_last(learn.model) else 'contiguous'
     record_of(learn)['ran'] = Ran(mode=str(mode or 'fp32'), device=device_name(device), layout=layout,
                                   kernels=kernels(device, mode) if mode else 'native', keep_fp32=keep_fp32 or {},
-                                  verdict=entry['verdict'] if entry else None, agreement=entry['agreement'] if entry and mode else {})
+                                  verdict=entry['verdict'] if entry else None, agreement=entry['agreement'] if entry and mode else {},
+                                  lean=[*lean], spared=entry['spared'] if entry and 'activations' in lean else {})
 
 def forget_weights(record:Record) -> None:
     "Nothing is known of the weights that the model now has"

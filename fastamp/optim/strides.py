@@ -39,12 +39,12 @@ def can_be_channels_last(model:nn.Module) -> bool: return any(map(_has_layouts, 
 def is_channels_last(model:nn.Module) -> bool:
     return any(_template(p, True).stride() == p.stride() != _template(p, False).stride() for p in model.parameters() if _has_layouts(p))
 
-# %% ../../nbs/api/optim/01_strides.ipynb #61673c2b
+# %% ../../nbs/api/optim/01_strides.ipynb #45b01955
 def match_state(opt:Any) -> None:
     "Give the optimizer's state the device and strides of its parameters. Fused kernels are silently wrong otherwise."
     while opt is not None:
         for p, state in vars(opt).get('state', {}).items():
-            if not isinstance(p, Tensor) or nn.parameter.is_lazy(p): continue
+            if not (isinstance(p, Tensor) and isinstance(state, dict)) or nn.parameter.is_lazy(p): continue
             for k, t in state.items():
                 if k == 'step' or not isinstance(t, Tensor) or t.shape != p.shape or t.is_sparse: continue
                 state[k] = like(t.to(p.device), p) if _has_layouts(p) else t.to(p.device)

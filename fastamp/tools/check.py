@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AMPCheck']
 
-# %% ../../nbs/api/tools/02_check.ipynb #ac757345
+# %% ../../nbs/api/tools/02_check.ipynb #877fce13
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -14,6 +14,7 @@ from fastcore.basics import patch
 from ..core.display import Table
 from ..core.hardware import device_name, model_device, require
 from ..core.modes import AMPMode
+from ..core.modules import label
 from ..core.ranks import Ranks
 from ..core.undo import Undo, tidy
 from ..diagnosis.exam import Verdict
@@ -27,7 +28,7 @@ from ..precision import MixedPrecision, present_options
 from .tuned import keep_autotuning_open, set_cuda_flags
 from ..training.repairs import Repairs
 
-# %% ../../nbs/api/tools/02_check.ipynb #b6c28efa
+# %% ../../nbs/api/tools/02_check.ipynb #09554912
 _KINDS = dict(overflow='overflow', kernel='wrong kernel', gradient='gradient', coarse='too coarse', unsupported='unsupported', fp32='also in fp32',
               magnified='magnified', choice='changed choices', loss='loss')
 
@@ -35,6 +36,7 @@ class AMPCheck:
     "The result of `check_amp`. It is truthy if the mode is safe as the learner stands."
     def __init__(self, verdict:Verdict, repairs:Repairs):
         self.amp_mode, self.findings, self.keep_fp32 = verdict.mode, verdict.findings, repairs.made() | verdict.keep_fp32
+        self.spared = verdict.spared
         self._verdict, found = verdict, verdict.findings
         self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(verdict.agreement.get, Agreement.__annotations__)
         rows = [[_KINDS[f.kind], f.module or '', f.reason.replace('`', "'")] for f in found[:8]]
@@ -43,6 +45,7 @@ class AMPCheck:
         elif verdict.needs_fp32: notes.append(f'No repair makes {verdict.mode} safe. {repairs.advice(verdict)}')
         elif found: notes.append('The precision is not to blame. Mend the data or the model, and check again.')
         elif kept := repairs.reasons(): notes.append(f"With these in fp32: {', '.join([*kept][:4])}{f' and {len(kept) - 4} more'*(len(kept) > 4)}.")
+        if verdict.spared: notes.append(f"These save their activations in 16 bits, since 8 would spoil their gradients: {', '.join(map(label, verdict.spared))}.")
         if verdict.agreement: notes.append(f"{'With that, against' if found else 'Against'} fp32: {in_words(verdict.agreement)}.")
         state = 'safe' if not found else 'not safe as it stands' if verdict.keep_fp32 or verdict.needs_fp32 else 'cannot be judged'
         self._table = Table(f"{verdict.mode} on {device_name(model_device(repairs.learn.model))}: {state}", ['problem', 'module', 'detail'], rows, notes)

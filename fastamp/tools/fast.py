@@ -36,7 +36,7 @@ from .tuned import Tuned, set_cuda_flags, step_cbs, uses_tf32
 from ..training.footprint import footprint, keeps_gradients
 from ..training.guard import BatchGuard, guard_of
 
-# %% ../../nbs/api/tools/05_fast.ipynb #e6b8f900
+# %% ../../nbs/api/tools/05_fast.ipynb #c46de90a
 @dataclass(eq=False)
 class Setup(Runner):
     mode: AMPMode|None = None
@@ -58,6 +58,7 @@ class Setup(Runner):
 def candidates(learn:Learner, device:torch.device, amp_mode:Any, channels_last:bool|None, tf32:bool|None) -> list[Setup]:
     "The uncompiled set-ups, from the simplest and most precise"
     modes = [None, AMPMode.BF16, AMPMode.FP16] if amp_mode is None else [mode_or_fp32(amp_mode)]
+    if amp_mode is None and present_options(learn).get('lean'): del modes[0]  # fp32 would lose it.
     layouts = [False, True][:1 + can_be_channels_last(learn.model)] if channels_last is None else [channels_last]
     may_gain = has_tf32(device) and not uses_tf32()
     return [Setup(mode=mode, channels_last=layout, tf32=t) for mode in modes
@@ -157,7 +158,7 @@ class _Timer(_Judge):
         setup.failure = next((f for _, f in shared if f), None)
         if not setup.failure: setup.times.append(max(s for s, _ in shared))
 
-# %% ../../nbs/api/tools/05_fast.ipynb #afe9e412
+# %% ../../nbs/api/tools/05_fast.ipynb #2966cd96
 class Search(_Timer):
     def best(self, setups:list[Setup], reserve:float=0., anchor:Setup|None=None) -> Setup|None:
         "Race `setups`, leaving `reserve` seconds. Their times are put on the scale of `anchor`, which has raced before."
@@ -178,6 +179,7 @@ class Search(_Timer):
     def run(self, setups:list[Setup], compile:bool|str|None) -> tuple[Setup, list[str]]:
         "The best set-up, and notes for the user. Compiled set-ups that were tried are added to `setups`."
         cost, theirs = self.compile_seconds(), is_compiled(self.learn.model)
+        if compile is None and present_options(self.learn).get('lean'): compile = False  # A compiled model cannot be lean.
         may_compile = compile is None and not theirs and self.device.type in ('cpu', 'cuda') and cost < .6*self.budget
         with Undo() as undo:
             if theirs: undo.enter(torch.compiler.set_stance, 'force_eager')  # Each set-up would compile it anew.

@@ -15,7 +15,7 @@ from ..diagnosis.fidelity import Agreement, in_words
 from ..diagnosis.plots import plot_history
 from ..learner.record import Record, record_of
 
-# %% ../../nbs/api/tools/07_report.ipynb #d0fab888
+# %% ../../nbs/api/tools/07_report.ipynb #c436ef77
 class AMPReport:
     "The result of `amp_report`"
     def __init__(self, record:Record):
@@ -23,6 +23,7 @@ class AMPReport:
         self.amp_mode, self.device, self.layout, self.kernels, self.check = map(ran.get, ('mode', 'device', 'layout', 'kernels', 'verdict'))
         self.steps, self.skipped, self.keep_fp32 = record['steps'], record['skipped'], ran.get('keep_fp32', {})
         self.loss_scale = record['scaler'].get('scale') if self.amp_mode == 'fp16' else None
+        self.lean, self.spared = ran.get('lean', []), ran.get('spared', {})
         self._agreement = ran.get('agreement') or Agreement()
         self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(self._agreement.get, Agreement.__annotations__)
         self._history = deepcopy(record['history'])
@@ -31,14 +32,16 @@ class AMPReport:
         "A flat dict for JSON, a model card or an experiment tracker. Only 16-bit training has `mixed_precision_training` and `amp_mode`."
         narrow = dict(mixed_precision_training='Native AMP', amp_mode=self.amp_mode) if self.amp_mode in ('fp16', 'bf16') else {}
         details = dict(device=self.device, layout=self.layout, kernels=self.kernels, steps=self.steps, skipped_steps=self.skipped,
-                       loss_scale=self.loss_scale, keep_fp32=', '.join(self.keep_fp32) or None, amp_check=self.check)
+                       loss_scale=self.loss_scale, keep_fp32=', '.join(self.keep_fp32) or None, amp_check=self.check, lean=', '.join(self.lean) or None)
         return narrow | {k: v for k, v in details.items() if v is not None}
 
     def _table(self) -> Table:
         rows = [('mode', self.amp_mode or 'no training on record'), ('device', self.device), ('layout', self.layout), ('kernels', self.kernels),
+                ('lean', ', '.join(self.lean)),
                 ('steps', f'{self.steps:,}'), ('skipped', f'{self.skipped:,}'), ('loss scale', self.loss_scale and f'{self.loss_scale:g}'),
                 ('check', self.check or 'not run'), ('against fp32', self._agreement and in_words(self._agreement)),
-                *((f"fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items())]
+                *((f"fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items()),
+                *((f"16-bit activations: {name or 'the whole model'}", why) for name, why in self.spared.items())]
         return Table('Training precision', ['setting', 'value'], [(k, str(v).replace('`', "'")) for k, v in rows if v])
 
     def __repr__(self) -> str: return repr(self._table())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Footprint', 'held', 'keeps_gradients', 'footprint']
 
-# %% ../../nbs/api/training/08_footprint.ipynb #a4b2eb09
+# %% ../../nbs/api/training/08_footprint.ipynb #0a9e5ff5
 from collections.abc import Callable
 from typing import Any, NamedTuple
 import torch
@@ -15,9 +15,11 @@ from ..compute.memory import peak_bytes
 from ..core.tensors import tensors_in
 from ..learner.plugin import foreign_listens
 from ..learner.trial import all_params
+from ..optim.moments import Codes, State
+from ..optim.weights import form_of
 from .guard import guard_of
 
-# %% ../../nbs/api/training/08_footprint.ipynb #7849bd8f
+# %% ../../nbs/api/training/08_footprint.ipynb #21a06bef
 class Footprint(NamedTuple):
     "Bytes on the device"
     weights: int  # With the buffers
@@ -27,12 +29,15 @@ class Footprint(NamedTuple):
 
 def _bytes(x:Any, device:torch.device) -> int:
     storages = [t.untyped_storage() for t in tensors_in(x) if t.device.type == device.type and t.layout is torch.strided]
-    return sum({s.data_ptr(): s.nbytes() for s in storages}.values())
+    return sum({id(s): s.nbytes() for s in storages}.values())
 
 def held(learn:Learner, device:torch.device) -> Footprint:
     "What lasts from one step to the next"
-    params = all_params(learn)
-    return Footprint(*(_bytes(x, device) for x in ([*params, *learn.model.buffers()], [p.grad for p in params], learn.opt.state_dict())))
+    params, states = all_params(learn), learn.opt.state_dict()
+    weights = [[*params, *learn.model.buffers()], [vars(form) for form in map(form_of, params) if form]]
+    if isinstance(states.get('state'), list):
+        states = [[vars(v) if isinstance(v, Codes) else v for v in s.data.values()] if isinstance(s, State) else s for s in states['state']]
+    return Footprint(*(_bytes(x, device) for x in (weights, [p.grad for p in params], states)))
 
 def keeps_gradients(learn:Learner) -> bool:
     "Would a fit hold the gradients during the forward pass, for a callback that a trial leaves out?"

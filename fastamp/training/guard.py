@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['guard_of', 'BatchGuard']
 
-# %% ../../nbs/api/training/05_guard.ipynb #ed9aeac0
+# %% ../../nbs/api/training/05_guard.ipynb #a33d4da1
 import math
 from collections.abc import Callable
+from traceback import clear_frames
 from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -16,7 +17,7 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from ..compute.kernels import guarded
 from ..compute.scope import count_on_host
-from ..core.hardware import model_device
+from ..core.hardware import model_device, out_of_memory
 from ..core.modes import AMPMode
 from ..core.ranks import Ranks
 from ..core.snapshot import chance, holds_state
@@ -24,14 +25,14 @@ from ..core.undo import Undo
 from ..learner.grounds import remember
 from ..learner.plugin import Plugin, in_lr_find, is_foreign, precision_of
 from ..learner.record import count_repairs, count_step, note_check, note_run, record_of, work_on_a_copy
-from ..learner.trial import is_distributed
+from ..learner.trial import free_batch, is_distributed
 from ..optim.fused import fuse, is_fused
 from .batch import Batch, Outcome, Phase
 from .recovery import Recovery, review_epoch, review_error, review_fit, review_training, review_validation
 from .repairs import Repairs
 from .run import Run
 
-# %% ../../nbs/api/training/05_guard.ipynb #bb015fbe
+# %% ../../nbs/api/training/05_guard.ipynb #2aabfb71
 _IN_BATCH = {'before_batch', 'after_pred', 'after_loss', 'before_backward', 'before_step', 'after_step'}
 
 class _Fitting(Plugin):
@@ -64,6 +65,7 @@ class _Fitting(Plugin):
         run.batch.close()
         run.zeros.fill()
         if run.scaler.scaled: run.drop_gradients()
+        run.lean.close()
         run.learn.scaler = self._recovery = None
 
     def _drop_gradients(self) -> None:
@@ -80,7 +82,10 @@ class _Fitting(Plugin):
             undo += [self._stop, self._drop_gradients]
             undo.shadow(self, _fitting=True)
             undo.append(self._remember)
-            fit()
+            try: fit()
+            except RuntimeError as e:
+                if out_of_memory(e): clear_frames(e.__traceback__); free_batch(self.learn)  # Compact weights need room to become ordinary.
+                raise
             if self._recovery: review_fit(self._recovery)
 
     def after_fit(self) -> None:
@@ -167,7 +172,7 @@ class BatchGuard(_Epochs):
             self._begin_again()
             self._inside_batch(work)
 
-# %% ../../nbs/api/training/05_guard.ipynb #838d38b7
+# %% ../../nbs/api/training/05_guard.ipynb #29411bf3
 def _watch_for_stray_backward(run:Run, undo:Undo) -> None:
     "A callback written for fp32 may run a backward pass of its own, as SAM does"
     def arrived(p:Tensor) -> None: run.stray_backward |= run.scaler.is_enabled() and not (run.scaler.expecting or run.scaler.unscaled)
@@ -195,6 +200,7 @@ def _train(recovery:Recovery, work:Callable, fused:bool) -> bool:
     try:
         with batch.scope, batch.casting:
             if fused: _fuse(run)
+            if run.lean.asked: run.lean.take_steps(batch.scope, run.record['steps'])
             work()
     except CancelBatchException:
         if batch.loss is None and learn.loss is not earlier_loss: batch.loss = learn.loss

@@ -101,7 +101,7 @@ class Recovery(_Rations):
         run.planned_for = ()
         return True, ''
 
-# %% ../../nbs/api/training/04_recovery.ipynb #ff824fd4
+# %% ../../nbs/api/training/04_recovery.ipynb #361f6404
 _COLLAPSE, _LR_FIND_LIMIT = 48, 5  # Skipped steps in a row that end a fit, and non-finite losses in a row that end `lr_find`
 _COUNTED = 'Further skips in this fit are counted in `learn.amp_report()`.'
 
@@ -131,6 +131,7 @@ def review_training(recovery:Recovery) -> None:
     if run.stray_backward:
         warn_once('stray', "A callback ran a backward pass on a loss that was not scaled, so in fp16 its gradients come out far too small. "
                   "Call `learn.scaler.scale(loss).backward()` there, or use `learn.to_bf16()`, which needs no scale.")
+    if run.lean.shortfall: warn_once('lean', run.lean.shortfall)
     if recovery.failure:
         warn_once('check', f"The check could not run, so {repairs.mode} is unchecked for this model: {recovery.failure} "
                   "Call `learn.check_amp()` to see the error, or pass `check=False`.")

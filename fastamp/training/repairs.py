@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Repairs']
 
-# %% ../../nbs/api/training/02_repairs.ipynb #2942d0f3
+# %% ../../nbs/api/training/02_repairs.ipynb #a7fdb6da
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from torch import nn
@@ -15,16 +16,19 @@ from fastai.learner import Learner
 from ..core.display import warn
 from ..core.hardware import device_name, kernels, model_device
 from ..core.modes import AMPMode
-from ..core.modules import LOSS, final_modules, label, named_modules, outline, patterns, renamed, resolve
+from ..core.modules import LOSS, final_modules, is_opaque, label, named_modules, outline, patterns, renamed, resolve
 from ..core.ranks import Ranks
 from ..core.snapshot import chance
+from ..core.tensors import count_items
 from ..core.undo import Undo
 from ..diagnosis.exam import Verdict, diagnose
+from ..diagnosis.spared import to_spare
+from ..diagnosis.trace import Case
 from ..learner.grounds import bare_model, remember
 from ..learner.record import Checked, checked, count_repairs, next_check, note_check, record_of
 from ..learner.trial import present_case
 
-# %% ../../nbs/api/training/02_repairs.ipynb #36c0da2a
+# %% ../../nbs/api/training/02_repairs.ipynb #6243ae86
 _FINAL = (nn.Sigmoid, nn.Softmax, nn.Softmax2d, nn.Softmin, nn.LogSoftmax, nn.LogSigmoid, SigmoidRange)
 
 @dataclass
@@ -34,6 +38,7 @@ class _Kept:
     check: bool|str = True
     keep_fp32: Any = None
     named_in: nn.Module|None = None  # The model that `keep_fp32` was given for, which may since have been wrapped
+    rounds: bool = False  # Are activations saved in 8 bits?
 
     @property
     def entry(self) -> Checked: return checked(record_of(self.learn), self.mode)
@@ -41,7 +46,7 @@ class _Kept:
     def asked(self) -> list[str]:
         wanted = [renamed(p, self.named_in, bare_model(self.learn)) if isinstance(p, str) else p for p in patterns(self.keep_fp32)]
         return resolve(self.learn.model, wanted, strict=False)
-    def conditions(self) -> list[str]: return [device_name(model_device(self.learn.model)), *self.asked()]
+    def conditions(self) -> list[str]: return [device_name(model_device(self.learn.model)), *self.asked(), *['(8-bit activations)']*self.rounds]
 
     def trainable(self) -> int: return sum(p.requires_grad for p in self.learn.model.parameters())
 
@@ -60,6 +65,10 @@ class _Kept:
         modules = named_modules(self.learn.model) if self.check and self.entry['repairs'] else {}
         return {name: why for name, why in self.entry['repairs'].items() if name in modules or name == LOSS}
 
+    def spared(self) -> list[nn.Module]:
+        "The modules whose activations keep 16 bits"
+        return [m for name, m in named_modules(self.learn.model).items() if name in self.entry['spared']] if self.check and self.rounds else []
+
     def reasons(self) -> dict[str, str]: return self.made() | dict.fromkeys(self.asked(), 'asked for with keep_fp32')
 
     def kept(self) -> dict[str, Any]:
@@ -68,9 +77,8 @@ class _Kept:
         def reads_kept(name:str, m:nn.Module) -> bool: return isinstance(m, nn.MultiheadAttention) and f'{name}.out_proj'.lstrip('.') in named
         return {name: m for name, m in named_modules(self.learn.model).items() if name in named or m in final or reads_kept(name, m)} | dict.fromkeys({LOSS} & {*named})
 
-# %% ../../nbs/api/training/02_repairs.ipynb #7e68bc47
-class Repairs(_Kept):
-    "What a learner runs in fp32: the user's wishes, and what the checks have added to them"
+# %% ../../nbs/api/training/02_repairs.ipynb #9a23d1a0
+class _Examined(_Kept):
     def agree(self, ranks:Ranks) -> None:
         "Ranks whose records differ, as after a load that only one of them had saved, take the first's and check again"
         if ranks.size == 1: return
@@ -86,7 +94,17 @@ class Repairs(_Kept):
             undo += chance(model_device(self.learn.model))
             for put_back in chance_then or (): put_back()
             case = replace(present_case(self.learn, undo, ranks, all_cbs), earlier=list(earlier))
-            return diagnose(case, self.mode, self.kept(), gradients, replay=chance_then is not None)
+            if not self.rounds or chance_then is not None: return diagnose(case, self.mode, self.kept(), gradients, replay=chance_then is not None)
+            if not ranks.any(count_items(case.inputs) < 4):  # Half the items in 16 bits take the memory of a step in 8.
+                with suppress(Exception):  # Not every batch can be cut.
+                    halves = case.halves()
+                    if not (verdict := self._with_spared(replace(halves[0], earlier=[halves[1].targets, *earlier]), gradients)).fatal: return verdict
+            return self._with_spared(case, gradients)
+
+    def _with_spared(self, case:Case, gradients:bool) -> Verdict:
+        verdict = diagnose(case, self.mode, self.kept(), gradients)
+        if verdict.fatal or not gradients or is_opaque(self.learn.model): return verdict
+        return replace(verdict, spared=to_spare(case, self.mode, [*self.kept(), *verdict.keep_fp32], verdict.scale))
 
     def note_grounds(self) -> None:
         self.note(checked=self.conditions(), trainable=self.trainable(), outline=outline(self.learn.model), due=next_check(record_of(self.learn)['steps']))
@@ -97,6 +115,17 @@ class Repairs(_Kept):
         self.note(fallback=None, verdict=str(Verdict(self.mode, keep_fp32=self.made())), agreement=verdict.agreement)
         self.note_grounds()
 
+# %% ../../nbs/api/training/02_repairs.ipynb #bfe540f5
+class Repairs(_Examined):
+    "What a learner runs in fp32: the user's wishes, and what the checks have added to them"
+    def spare(self, verdict:Verdict) -> None:
+        "Let the layers that 8-bit activations would spoil keep 16, with one warning"
+        if not (new := {name: why for name, why in verdict.spared.items() if name not in self.entry['spared']}): return
+        problem = f"8-bit activations are not safe for this model: {next(iter(new.values()))}."
+        if self.check == 'raise': raise FloatingPointError(f"{problem} Pass `lean=['weights', 'optimizer']`, or `keep_fp32={[*self.reasons(), *new]}`.")
+        self.note(spared=self.entry['spared'] | new)
+        warn(f"{problem} fastamp now keeps 16 bits for {', '.join(map(label, new))} and goes on.")
+
     def advice(self, verdict:Verdict) -> str:
         "What a user could do about `verdict`"
         if verdict.keep_fp32: return f"Pass `keep_fp32={[*self.reasons(), *verdict.keep_fp32]}` to keep the modules at fault in fp32."
@@ -105,6 +134,7 @@ class Repairs(_Kept):
 
     def act(self, verdict:Verdict) -> bool:
         "Repair or fall back as `verdict` requires, with one warning. Did anything change?"
+        self.spare(verdict)
         if not (verdict.keep_fp32 or verdict.needs_fp32): return False
         reason = verdict.fatal.reason if verdict.fatal else next(iter(verdict.keep_fp32.values()))
         problem, advice = f"{self.mode} is not safe for this model: {reason}.", self.advice(verdict)

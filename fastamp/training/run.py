@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['magnitude', 'count_params', 'Run']
 
-# %% ../../nbs/api/training/03_run.ipynb #412de33a
+# %% ../../nbs/api/training/03_run.ipynb #6a9b8bf4
 import math
 from typing import Any
 import torch
@@ -25,14 +25,17 @@ from ..learner.grounds import review_grounds
 from ..learner.losses import share_loss, use_plain_tensors
 from ..learner.plugin import foreign_listens, in_lr_find
 from ..learner.record import count_step, note_run, record_of
-from ..learner.trial import all_params, is_distributed, state_owners
+from ..learner.trial import all_params, in_trial, is_distributed, state_owners
+from ..optim.forms import Split
+from ..optim.lean import Lean
 from ..optim.scaler import LossScaler, grad_norms
 from ..optim.strides import match_state
+from ..optim.weights import form_of
 from ..optim.zeros import Zeros, zero_grads
 from .batch import Batch, EFFECTS, Effects, Outcome, Phase
 from .repairs import Repairs
 
-# %% ../../nbs/api/training/03_run.ipynb #922e3f2a
+# %% ../../nbs/api/training/03_run.ipynb #f4d365b0
 def magnitude(t:Tensor, device:torch.device) -> Tensor:
     "One fp32 number on `device`, which is finite only if all of `t` is"
     t = (t if type(t) is Tensor else t.as_subclass(Tensor)).detach()
@@ -43,19 +46,20 @@ def count_params(opt:Any) -> int:
     return sum(map(len, opt.param_lists.items if type(opt) is Optimizer and isinstance(opt.param_lists, L) else opt.param_lists))
 
 def _require_fp32_weights(params:list[Tensor], mode:AMPMode) -> None:
-    if not any(p.requires_grad and is_16bit(p) for p in params): return
+    if not any(p.requires_grad and is_16bit(p) and not isinstance(form_of(p), Split) for p in params): return
     message = ("The model has 16-bit trainable weights, which lose small updates. "
-               "Call `learn.model.float()`: mixed precision keeps the weights in fp32 and casts them as it goes.")
+               "Call `learn.model.float()`: mixed precision keeps the weights in fp32 and casts them as it goes. "
+               "Or pass `lean=True`, which gives each a remainder during the fit.")
     if mode is AMPMode.FP16: raise ValueError(message)
     warn(message)
 
-# %% ../../nbs/api/training/03_run.ipynb #ccc75938
+# %% ../../nbs/api/training/03_run.ipynb #824fd865
 class _Planned:
     "What stays the same from batch to batch"
     def __init__(self, repairs:Repairs, autocast_kwargs:dict, scaler_kwargs:dict):
         self.repairs, self.learn, self.autocast_kwargs, self.scaler_kwargs = repairs, repairs.learn, autocast_kwargs, scaler_kwargs
         self.scaler = LossScaler({}, enabled=False)
-        self.zeros, self.in_epoch = Zeros(), False
+        self.zeros, self.lean, self.in_epoch = Zeros(), Lean(), False
         self.spoiled = False  # Did a bad batch add to the gradients that have built up?
         if repairs.mode: require(model_device(self.learn.model), repairs.mode)
         self.plan(training=False)
@@ -74,8 +78,8 @@ class _Planned:
         self.due = math.inf if not checks else 0 if not repairs.is_checked() else repairs.entry['due'] if mode else math.inf  # The step of the next check
         self.cbs, self.watched = list[Any](), dict[tuple, bool]()
         self.noted, self.size = False, count_params(learn.opt)
-        if training and mode: _require_fp32_weights(self.params, mode)
-        match_state(learn.opt)
+        self.spared = repairs.spared()
+        if training: self._plan_step()
         state, scales = self.record['scaler'], mode is AMPMode.FP16
         if self.scaler.state is not state or self.scaler.is_enabled() != scales:
             if self.scaler.scaled: self.drop_gradients()
@@ -83,6 +87,25 @@ class _Planned:
         learn.scaler = self.scaler
         self.planned_for: tuple = learn.model, learn.opt, self.record  # Set it to `()` to ask for a new plan.
 
+    def drop_gradients(self) -> None:
+        zero_grads(self.params)
+        self.scaler.end_batch(zeroed=True)
+        self.spoiled = False
+
+    def _plan_step(self) -> None:
+        self.lean.plan(self.learn.model, self.learn.opt, self.scope, self.compiled)
+        if self.scope.mode: _require_fp32_weights(self.params, self.scope.mode)
+        match_state(self.learn.opt)
+
+    def start_lean(self, parts:tuple[str, ...]) -> None:
+        "Call this as the fit starts, since DDP must find the weights in the dtype that they will keep"
+        if not parts or self.lean.asked: return
+        self.lean = Lean(parts, alone=in_trial(self.learn))
+        self.lean.plan(self.learn.model, self.learn.opt, self.scope, self.compiled)
+
+# %% ../../nbs/api/training/03_run.ipynb #529395e7
+class _Gradients(_Planned):
+    "The gradients that have built up, and who may look at them"
     def is_watched(self, *events:str) -> bool:
         "Does a user's callback run at one of `events`?"
         if self.cbs != self.learn.cbs.items: self.cbs, self.watched = [*self.learn.cbs.items], {}
@@ -91,19 +114,14 @@ class _Planned:
 
     def has_grown(self) -> bool: return count_params(self.learn.opt) != self.size
 
-    def drop_gradients(self) -> None:
-        zero_grads(self.params)
-        self.scaler.end_batch(zeroed=True)
-        self.spoiled = False
-
     @property
     def param_groups(self) -> list[dict]:
         "All that may hold a scaled gradient, whether or not the optimizer has it. `GradScaler` reads this."
         if self.has_grown(): self.params, self.planned_for = all_params(self.learn), ()
         return [dict(params=self.params)]
 
-# %% ../../nbs/api/training/03_run.ipynb #92dc4a75
-class _Reading(_Planned):
+# %% ../../nbs/api/training/03_run.ipynb #73bad501
+class _Reading(_Gradients):
     "Reads a batch's numbers from the device"
     batch: Batch
     def is_finite(self, x:Any, ranks:Ranks, masked:bool=False) -> bool:
@@ -181,11 +199,11 @@ class Run(_Reading):
         b.outcome, b.reached, b.phase = outcome, b.phase, Phase.JUDGED
         _apply(self, EFFECTS[outcome])
 
-# %% ../../nbs/api/training/03_run.ipynb #753c1451
+# %% ../../nbs/api/training/03_run.ipynb #4dfa65d9
 def _count(run:Run, skipped:bool) -> None:
     if not run.noted:
         mode, repairs, run.noted = run.scope.mode, run.repairs, True
-        note_run(run.learn, mode, repairs.reasons() if mode else {}, repairs.entry if repairs.check else None)
+        note_run(run.learn, mode, repairs.reasons() if mode else {}, repairs.entry if repairs.check else None, run.lean.parts)
     count_step(run.record, run.scaler.get_scale(), skipped)
     run.tried += 1
     run.skips += skipped
