@@ -110,7 +110,7 @@ def learning(sides, folder):
     rows = []
     for name, prepare in sides.items():
         loss = trained(prepare, pretrained, train[:100], valid[:16], 0, lambda o: o.fit(1, 1e-5))[1]
-        rows.append([name, loss, f"{mean(trained(prepare, small_cnn, train, valid, seed, lambda o: o.fit_one_cycle(1, 3e-3))[2] for seed in (0, 1)):.2%}"])
+        rows.append([name, loss, f"{mean(trained(prepare, small_cnn, train, valid, seed, lambda o: o.fit_flat_cos(1, 2e-3))[2] for seed in (0, 1)):.2%}"])
     return Table('Learning', ['', 'loss after fine-tuning at 1e-5', 'accuracy from scratch'], [[n, f'{a:.3f} ({a/rows[0][1] - 1:+.1%})', b] for n, a, b in rows])
 
 

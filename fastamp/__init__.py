@@ -5,6 +5,6 @@ The names here are public, and so are `precision`, `layout` and `demo`. The othe
 from .core.modes import AMPMode
 from .layout import ChannelsLast
 from .precision import MixedPrecision
-from .tools import batchsize, check, fast, report  # noqa: F401 (each adds a method to Learner)
+from .tools import batchsize, check, context, export, fast, report  # noqa: F401 (each adds a method to Learner)
 
 __all__ = ['AMPMode', 'MixedPrecision', 'ChannelsLast']

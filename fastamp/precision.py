@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MixedPrecision']
 
-# %% ../nbs/api/precision.ipynb #4f956d19
+# %% ../nbs/api/precision.ipynb #e77b0f54
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
@@ -24,6 +24,7 @@ from .diagnosis.compare import is_layer
 from .learner.grounds import bare_model
 from .learner.losses import may_use_bce
 from .learner.plugin import PRECISIONS, precision_of
+from .learner.record import count_lost
 from .optim.lean import lean_parts
 from .optim.scaler import scaler_options
 from .training.batch import Batch, Phase
@@ -47,7 +48,7 @@ def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
         if k in ('dtype', 'device', 'device_type'): hint = " The dtype follows `amp_mode`, and the device follows the model."
         raise TypeError(f"{where} has no option `{k}`.{hint} Its options are: {', '.join(known)}.")
 
-# %% ../nbs/api/precision.ipynb #b40a531b
+# %% ../nbs/api/precision.ipynb #00ecb5d2
 class _Autocast:
     "`MixedPrecision.autocast`. Entering it casts as the forward pass does; leaving it first suspends the batch's own casting."
     def __init__(self, run:Run): self.run, self.entered, self.suspended = run, list[Undo](), list[Batch]()
@@ -101,7 +102,7 @@ class _Options(BatchGuard):
         if (run := self._run()).scaler.scaled and not run.scaler.unscaled:  # A later callback has run a second, scaled backward pass.
             run.scaler.unscale_(run)
             if not run.judge(): raise CancelStepException()
-        step()
+        count_lost(run.record, run.updates.step(step))
 
     @property
     def autocast(self) -> Any:

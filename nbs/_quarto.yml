@@ -27,7 +27,7 @@ website:
                    guide/checkpoints.qmd, guide/benchmarks.qmd, guide/contributing.qmd]
       - section: Reference
         contents: [api/core/04_modes.ipynb, api/precision.ipynb, api/layout.ipynb, api/tools/02_check.ipynb, api/tools/05_fast.ipynb,
-                   api/tools/06_batchsize.ipynb, api/tools/07_report.ipynb]
+                   api/tools/07_batchsize.ipynb, api/tools/08_report.ipynb]
       - section: Internals
         contents:
           - {section: core, contents: api/core/*.ipynb}

@@ -30,19 +30,22 @@ class Talks(nn.Module):
         return self.inner(x)
 
 
-def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), **options):
+def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), model=mlp, **options):
     set_seed(0)
     items = list(zip(x := torch.randn(192, 8), x[:, :1]))
     dls = DataLoaders.from_dsets(items, items[:32], bs=16, num_workers=0)
-    learn = quiet(Learner(dls, mlp().append(Talks()), loss or nn.MSELoss(), cbs=cbs)).to_fp16(amp_mode=mode, init_scale=256, **options)
+    learn = quiet(Learner(dls, model().append(Talks()), loss or nn.MSELoss(), cbs=cbs)).to_fp16(amp_mode=mode, init_scale=256, **options)
     with caught() as warned, learn.distrib_ctx(cpu=True, sync_bn=False, kwargs_handlers=[DistributedDataParallelKwargs(**dict(ddp))]):
         extra = before(learn)
         learn.fit(2, 1e-2)
     report = learn.amp_report()
     return dict(weights=[p.detach() for p in learn.model.parameters()], finite=all(t.isfinite().all() for t in learn.model.state_dict().values()),
-                mode=report.amp_mode, skipped=report.skipped, scale=report.loss_scale, kept=list(report.keep_fp32), losses=len(learn.recorder.losses),
+                mode=report.amp_mode, skipped=report.skipped, scale=report.loss_scale, kept=list(report.keep_fp32), held=report.weights,
+                losses=len(learn.recorder.losses),
                 warnings=[w.partition('OutOfMemory')[0] for w in warned if 'finite' in w or 'safe' in w or 'check' in w], extra=extra)
 
+
+def wide(): return nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 8), nn.Linear(8, 1))
 
 def third(cb): return cb.training and cb.train_iter == 2
 
@@ -76,6 +79,8 @@ if __name__ == '__main__':
         later=run('fp16', on_rank_1(1e5, third)), valid=run('fp16', on_rank_1(1e5, lambda cb: not cb.training)),
         static=run('bf16', ddp=dict(static_graph=True)), unchecked=run('bf16', check=False), scale=run('fp16', before=one_rank_has_a_scale),
         saved=run('fp16', on_rank_1(1e5, lambda cb: cb.training), one_rank_saves),
+        lean=run('bf16', on_rank_1(torch.nan, third), model=wide, lean=True), whole=run('bf16', on_rank_1(torch.nan, third), model=wide),
+        lean_repaired=run('fp16', on_rank_1(1e6, lambda cb: cb.training), model=wide, lean=True),
         failing=run('bf16', before=no_room_on_rank_1), named=run('bf16', keep_fp32='3'), tuned=run('fp16', before=tune)), f'rank{RANK}.pt')
     dist.barrier()
     dist.destroy_process_group()

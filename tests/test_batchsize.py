@@ -1,8 +1,8 @@
 "`bs_find`"
-import sys
+import re, sys
 
 import pytest
-from fastai.basics import SGD
+from fastai.basics import SGD, params
 from fastai.callback.all import GradientAccumulation
 from helpers import *
 
@@ -60,7 +60,7 @@ def test_a_share_of_the_gpu(cuda):
 
 
 @pytest.mark.parametrize('model, kwargs, error, text', [
-    (mlp, {}, ValueError, 'max_memory'), (mlp, dict(max_memory='1GB'), ValueError, 'bytes'), (mlp, dict(fraction=80), ValueError, 'at most 1'),
+    (mlp, {}, ValueError, 'max_memory'), (mlp, dict(max_memory='1 lot'), ValueError, 'bytes'), (mlp, dict(fraction=80), ValueError, 'at most 1'),
     (lambda: nn.Linear(8, 1), dict(max_memory=10), MemoryError, r'one item needs \d+ bytes'), (deep, dict(max_memory=10), MemoryError, r'two items.* needs 2\.\d MiB')])
 def test_errors(model, kwargs, error, text):
     learn = make(model)
@@ -73,7 +73,7 @@ def test_the_largest_batch_counts_and_nothing_is_printed(capfd):
         learn = quiet(Learner(DataLoaders(batches, batches), nn.Linear(8, 1), nn.MSELoss()))
         learn.model.register_forward_hook(lambda m, x, y: setattr(m, 'last', y.detach()*2))
         learn.fit(1)
-        return learn.bs_find(np.int64(2**20))
+        return learn.bs_find(np.int64(2**20), verbose=False)
     assert found([16, 128, 64]) == found([128]) < found([16])/4 and capfd.readouterr() == ('', '')
 
 
@@ -82,3 +82,71 @@ def test_accumulated_gradients_count():
     learn = new(bs := new().bs_find(2**23))
     assert .97*2**23 < peak_bytes(torch.device('cpu'), lambda: learn.fit(1)) + sum(t.nbytes for t in learn.model.state_dict().values()) < 1.01*2**23
     assert bs < make(deep).to_bf16().bs_find(2**23)
+
+
+class Counting(nn.Module):
+    "Notes how many items it is given"
+    def __init__(self, run, layer):
+        super().__init__()
+        self.run, self.layer, self.head = run, layer, nn.Linear(8, 1)
+    def forward(self, x):
+        SIZES.append(len(h := self.run(self.layer, x)))
+        return self.head(h)
+
+SIZES = []
+def ragged(layer, items): return torch.stack([layer(o).flatten(0, -2).mean(0) for o in items])
+def boxes_loss(pred, targets): return sum((p - t['boxes']).abs().mean() for p, t in zip(pred, targets, strict=True))
+def last_step(layer, x): return layer(x)[0][-1]
+def some(*shapes): return [torch.randn(shape) for shape in shapes]
+
+BATCHES = {
+    'detection': (ragged, nn.Linear, (some((3, 9, 8), (3, 7, 8), (3, 5, 8)), [dict(boxes=t) for t in some((3, 4), (1, 4), (3, 4))]), boxes_loss),
+    'different lengths': (ragged, nn.Linear, (some(*[(3 + i, 8) for i in range(16)]), torch.ones(16, 1)), None),
+    'two views of two items': (lambda layer, x: layer(x[0]) + layer(x[1]), nn.Linear, (some((2, 8), (2, 8)), torch.ones(2, 1)), None),
+    'time first': (last_step, nn.GRU, (torch.randn(20, 4, 8), torch.ones(4, 1)), None),
+    'time first, square': (last_step, nn.GRU, (torch.randn(4, 4, 8), torch.ones(4, 1)), None),
+    'time first, a target for each step': (last_step, nn.GRU, (torch.randn(20, 4, 8), torch.ones(20, 4)), lambda p, y: (p.T - y).square().mean()),
+    'turned inside': (lambda layer, x: last_step(layer, x.transpose(0, 1)), nn.GRU, (torch.randn(4, 20, 8), torch.ones(4, 20)), lambda p, y: (p - y).square().mean())}
+
+
+@pytest.mark.parametrize('name', BATCHES)
+def test_it_runs_its_answer_on_any_batch(name):
+    run, layer, batch, loss = BATCHES[name]
+    learn = Learner(DataLoaders([batch]*3, [batch]), Counting(run, layer(8, 8)), loss or nn.MSELoss()).to_bf16()
+    SIZES.clear()
+    assert type(answer := learn.bs_find('200 kB')) is int and answer > 20 and answer in SIZES and answer + 1 in SIZES
+
+
+@pytest.mark.parametrize('run, x', [(lambda layer, x: layer(x).view(4, 3, 8).mean(1), torch.ones(12, 8)),
+                                    (lambda layer, x: layer(x).mean(0).expand(4, 8), torch.ones(11, 8))], ids=['a fixed size', 'a graph'])
+def test_it_says_when_it_cannot_grow_a_batch(run, x):
+    learn = Learner(DataLoaders([(x, torch.ones(4, 1))]*2, []), Counting(run, nn.Linear(8, 8)), nn.MSELoss())
+    with no_trace(learn), pytest.raises(ValueError, match='cannot tell how to grow'): learn.bs_find('1MB')
+
+
+def test_the_models_own_error_is_raised():
+    with pytest.raises(RuntimeError, match='cannot be multiplied'): make(shape=(9,)).bs_find('1MB')
+
+
+def test_it_says_where_the_memory_goes_and_what_lean_would_allow(capsys):
+    def new(**kwargs): return make(lambda: nn.Sequential(nn.Linear(8, 512), *[nn.Linear(512, 512) for _ in range(16)], nn.Linear(512, 1)), **kwargs)
+    plain = new().to_bf16().bs_find('70MB')
+    out = capsys.readouterr().out
+    sizes = {part: float(n) for part, n in re.findall(r'(?m)^  (\w+)[a-z ]* ([\d.]+) MiB', out)}
+    assert sizes['weights'] == sizes['gradients'] == 16.1 and sizes['optimizer'] == 32.1 and abs(sizes['activations'] + 48.2 - 70e6/2**20) < .2
+    assert '`lean=True` would allow' in out and (lean := new().to_bf16(lean=True).bs_find('70MB')) > 2*plain and 'lean' not in capsys.readouterr().out
+    learn, peaks = new(bs=lean, n=2).to_bf16(lean=True, check=False), []
+    def measure(work): peaks.append(peak_bytes(torch.device('cpu'), work))
+    learn._do_epoch = lambda: measure(learn._do_epoch_train)
+    learn.fit(1)
+    assert .9*70e6 < peaks[0] + 3*sum(p.numel() for p in learn.model.parameters()) < 1.02*70e6
+    with pytest.raises(MemoryError, match='lean=True'): new().bs_find('50MB')
+
+
+def test_a_frozen_model_gets_a_warning():
+    learn = make(deep, splitter=lambda m: [params(m[:-1]), params(m[-1])])
+    learn.freeze()
+    with pytest.warns(UserWarning, match='unfreeze'): learn.bs_find('4MB')
+    learn.unfreeze()
+    with caught() as warned: learn.bs_find('4MB')
+    assert not warned

@@ -18,6 +18,7 @@ def test_ranks_agree():
         for p in ranks: p.kill()
     first, second = (torch.load(f'rank{r}.pt') for r in range(2))
     assert_same(first['static']['weights'], first['unchecked']['weights'])
+    torch.testing.assert_close(first['lean']['weights'], first['whole']['weights'], atol=.02, rtol=0)
     for name, result in first.items():
         assert_same(result.pop('weights'), second[name].pop('weights'))
         assert result == second[name] and result['finite'], name
@@ -27,3 +28,4 @@ def test_ranks_agree():
     assert summary('first') == (0, 12, ['0']) and summary('valid') == (0, 12, ['0', '3']) and first['first']['extra'] == ['0']
     assert summary('later') == (1, 11, ['0']) and summary('named') == (0, 12, ['3']) and 'Tuned' in first['tuned']['extra'][0]
     assert summary('saved')[2] == ['0'] and first['scale']['scale'] == 4 and 'could not run' in first['failing']['warnings'][0]
+    assert summary('lean') == (1, 11, []) and 'remainder' in first['lean']['held'] and '0' in summary('lean_repaired')[2]

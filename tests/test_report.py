@@ -1,5 +1,6 @@
 "`amp_report`, and the columns of `log=True`"
 import json, pickle
+from importlib.metadata import version
 
 import pytest
 from fastai.callback.all import CancelValidException, CSVLogger, SaveModelCallback
@@ -84,3 +85,21 @@ def test_weights_from_elsewhere_are_not_described_as_ours():
     assert 'amp_mode' not in learn.load('plain').amp_report().hyperparameters()
     learn.fit(1)
     assert learn.amp_report().keep_fp32 == {}
+
+
+def test_it_tells_the_whole_run():
+    learn = make(lambda: nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 1)))
+    learn.fit(1); learn.to_fp16().fit(2); learn.to_bf16(lean=True).fit(1)
+    report = learn.amp_report()
+    assert (report.modes, report.weights, report.optimizer) == (dict(fp32=6, fp16=12, bf16=6), 'bf16 with a remainder, fp32', '8-bit, fp32')
+    assert report.versions == dict(fastamp=version('fastamp'), torch=torch.__version__, fastai=version('fastai'))
+    assert all(text in report.to_markdown() for text in ('6 fp32, 12 fp16, 6 bf16', report.weights, report.optimizer, f"fastai {version('fastai')}"))
+    assert report.hyperparameters()['steps_by_mode'] == '6 fp32, 12 fp16, 6 bf16'
+
+
+@pytest.mark.filterwarnings('ignore:The model has 16-bit')
+@pytest.mark.parametrize('lr, lean, safe', [(1e-5, False, False), (1e-2, False, True), (1e-5, True, True)])
+def test_lost_updates_are_not_safe(lr, lean, safe):
+    learn = make(lambda: nn.Linear(8, 1).bfloat16(), lr=lr).to_bf16(lean=lean)
+    learn.fit(2); learn.save('m')
+    for report in learn.amp_report(), make(lambda: nn.Linear(8, 1)).load('m').amp_report(): assert report.check == 'safe' if safe else '`lean=True`' in report.check

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['squeezed', 'Saver']
 
-# %% ../../nbs/api/compute/06_activations.ipynb #57f1d19b
+# %% ../../nbs/api/compute/06_activations.ipynb #2c1c5f4b
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 import torch
 from torch import Tensor, nn
@@ -16,26 +16,33 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .saving import Saved, as_it_is, has_storage, remade, saved_by
 from ..core.undo import Undo
 
-# %% ../../nbs/api/compute/06_activations.ipynb #0ed444b3
+# %% ../../nbs/api/compute/06_activations.ipynb #e1d18efc
+def _extreme(of:Callable, t:Tensor, axis:int) -> Tensor:
+    "The CPU is slow to reduce short or strided rows, so the items go first"
+    return of(of(t, 0, True) if axis and t.ndim > 2 else t, [d for d in range(t.ndim) if d != axis], True)
+
+def _squeezed(t:Tensor, axis:int, kind:str) -> Saved:
+    dtype, tiny, high = t.dtype, torch.finfo(t.dtype).tiny, _extreme(torch.amax, t, axis)
+    if kind == 'positive':
+        step = (high/253).clamp_(min=tiny)
+        codes = (t/step).round_().clamp_(min=t.sign()).short().byte()  # Twice as fast as one cast
+        return lambda: codes.to(dtype).mul_(step)
+    low = _extreme(torch.amin, t, axis)
+    middle = high/2 + low/2 if kind == 'smooth' else torch.zeros_like(high)
+    step = (torch.maximum(high - middle, middle - low)/126).clamp_(min=tiny)
+    levels = (t - middle).div_(step).round_()
+    codes = (levels if kind == 'smooth' else torch.where(levels == 0, t.sign(), levels)).to(torch.int8)
+    return lambda: codes.to(dtype).mul_(step).add_(middle)
+
 def squeezed(
     t:Tensor,
     axis:int, # Of the channels
     kind:str # 'smooth', 'signed' to keep each sign, or 'positive' for the same where no value is negative
 ) -> Saved:
     "A function that gives `t` back, from 8 bits"
-    t, tiny = t.detach().as_subclass(Tensor), torch.finfo(t.dtype).tiny
-    dims, dtype = [d for d in range(t.ndim) if d != axis % t.ndim], t.dtype
-    high = t.amax(dims, keepdim=True)
-    if kind == 'positive':
-        step = (high/253).clamp_(min=tiny)
-        codes = (t/step).round_().clamp_(min=t.sign()).to(torch.uint8)
-        return lambda: codes.to(dtype).mul_(step)
-    low = t.amin(dims, keepdim=True)
-    middle = high/2 + low/2 if kind == 'smooth' else torch.zeros_like(high)
-    step = (torch.maximum(high - middle, middle - low)/126).clamp_(min=tiny)
-    levels = (t - middle).div_(step).round_()
-    codes = (levels if kind == 'smooth' else torch.where(levels == 0, t.sign(), levels)).to(torch.int8)
-    return lambda: torch.addcmul(middle, wide := codes.to(dtype), step, out=wide)
+    order = sorted(range(t.ndim), key=t.stride, reverse=True)  # Reductions are fast only in the order of memory.
+    saved = _squeezed(t.detach().as_subclass(Tensor).permute(order), order.index(axis % t.ndim), kind)
+    return lambda: saved().permute([order.index(d) for d in range(len(order))])
 
 # %% ../../nbs/api/compute/06_activations.ipynb #c7a48996
 _AXES = dict.fromkeys(['batch_norm', 'group_norm', 'instance_norm', *(f'{op}{n}d' for op in ('conv', 'conv_transpose', 'max_pool', 'avg_pool') for n in '123')], 1)

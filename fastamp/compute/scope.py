@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['narrow_weights', 'call_fp32', 'set_class', 'stand_in', 'Scope', 'SafeBCE', 'count_on_host']
 
-# %% ../../nbs/api/compute/03_scope.ipynb #616e3792
-import inspect
+# %% ../../nbs/api/compute/03_scope.ipynb #b6704fc3
+import inspect, threading
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import cache, partial
@@ -21,15 +21,18 @@ from ..core.modes import AMPMode, is_16bit
 from ..core.tensors import widen
 from ..core.undo import Undo
 
-# %% ../../nbs/api/compute/03_scope.ipynb #13f29b43
+# %% ../../nbs/api/compute/03_scope.ipynb #4dff9a5f
 def narrow_weights(module:nn.Module) -> list[tuple[dict, str]]:
     "Where `module` and its children hold 16-bit weights, as a frozen base model may"
     return [(d, k) for m in module.modules() for d in (m._parameters, m._buffers) for k, t in d.items() if t is not None and is_16bit(t)]
+
+_widening = threading.RLock()  # Wide weights stand in for 16-bit ones in the module itself, so threads take turns.
 
 def call_fp32(forward:Callable, device_type:str, narrow:list[tuple[dict, str]], /, *args:Any, **kwargs:Any) -> Any:
     "Call `forward` outside autocast, on widened arguments and weights"
     undo: Any = Undo() if narrow else nullcontext()  # Dynamo can trace the second.
     with undo, torch.autocast(device_type, enabled=False):
+        if narrow: undo.enter(lambda: _widening)
         for weights, name in narrow:
             undo.append(partial(weights.__setitem__, name, weights[name]))
             weights[name] = weights[name].float()
@@ -67,7 +70,7 @@ def _with_children(module:nn.Module) -> list[nn.Module]:
     "A container's own `forward` may never be called, as when its parent loops over it"
     return [module, *(() if isinstance(module, torch.jit.ScriptModule) else (m for child in module.children() for m in _with_children(child)))]
 
-# %% ../../nbs/api/compute/03_scope.ipynb #8a9944de
+# %% ../../nbs/api/compute/03_scope.ipynb #5a0e3bb8
 class Scope:
     "How `model` computes: in `mode` (`None` is fp32), except for the modules in `keep`, and the loss if it `keeps_loss`"
     def __init__(self, model:nn.Module, mode:AMPMode|None, keep:Iterable[nn.Module]=(), autocast_kwargs:dict|None=None, keeps_loss:bool=False):
@@ -100,8 +103,8 @@ class Scope:
         self.switch_kernels(undo)
         if self.scripted: undo.enter(torch.jit.optimized_execution, False)  # It would reuse a graph made for the other mode.
         undo.append(torch.clear_autocast_cache)  # Under a user's outer autocast, torch would keep casts of the old weights.
-        for m, is_narrow in self.keep.items(): _cast(undo, m, self.device.type, is_narrow)
-        for m in self.replicated: _cast(undo, m, self.device.type, False, torch.bfloat16)
+        for m, is_narrow in self.keep.items(): undo.share((id(m), None), partial(_cast, module=m, device_type=self.device.type, is_narrow=is_narrow))
+        for m in self.replicated: undo.share((id(m), self.mode), partial(_cast, module=m, device_type=self.device.type, is_narrow=False, dtype=torch.bfloat16))
 
 # %% ../../nbs/api/compute/03_scope.ipynb #d071544d
 class SafeBCE(TorchFunctionMode):

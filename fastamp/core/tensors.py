@@ -69,15 +69,26 @@ def floats(x:Any, objects:bool=False) -> list[Tensor]:
 
 def all_finite(x:Any) -> bool: return all(t.isfinite().all() for t in floats(x, objects=True))
 
-# %% ../../nbs/api/core/06_tensors.ipynb #73ddd9bc
+# %% ../../nbs/api/core/06_tensors.ipynb #462108fb
 def count_items(batch:Any) -> int: return next((len(t) for t in tensors_in(batch) if t.ndim and not t.is_nested), 0)
 
-def pick_items(x:Any, size:int, picked:range) -> Any:
-    "The items `picked` from `x`, a batch of `size`. Places past its end start again."
+def _is_one_for_each(x:Any, size:int, ragged:bool) -> bool:
+    if type(x) not in (list, tuple) or len(x) != size: return False
+    return all(isinstance(o, (str, int, float)) for o in x) or ragged and len({type(o) for o in x}) == 1
+
+def pick_items(
+    x:Any, # A batch, or a part of one
+    size:int, # How many items it has
+    picked:range, # Places past the end start again.
+    time_first:bool=False, # Look for the items in a tensor's second dimension, before its first
+    ragged:bool=False # Take a list of `size` things of one kind to have one for each item
+) -> Any:
+    "The items `picked` from `x`"
+    def pick(part:Any) -> Any: return pick_items(part, size, picked, time_first, ragged)
     if isinstance(x, Tensor):
-        if not x.ndim or len(x) != size: return x
-        return x[picked.start:picked.stop] if picked.stop <= size else x[torch.arange(picked.start, picked.stop, device=x.device) % size]
-    if isinstance(x, (list, tuple)) and len(x) == size and all(isinstance(o, (str, int, float)) for o in x): return type(x)(x[i % size] for i in picked)
-    if type(x) in (list, tuple): return type(x)(pick_items(o, size, picked) for o in x)
-    if type(x) is dict: return {k: pick_items(v, size, picked) for k, v in x.items()}
-    return map_tensors(lambda t: pick_items(t, size, picked), x)
+        if (axis := next((d for d in ((1, 0) if time_first else (0,)) if d < x.ndim and x.shape[d] == size), None)) is None: return x
+        if picked.stop <= size: return x.narrow(axis, picked.start, len(picked))
+        return x.index_select(axis, torch.arange(picked.start, picked.stop, device=x.device) % size)
+    if _is_one_for_each(x, size, ragged): return type(x)(x[i % size] for i in picked)
+    if type(x) in (list, tuple): return type(x)(map(pick, x))
+    return {k: pick(v) for k, v in x.items()} if type(x) is dict else map_tensors(pick, x)

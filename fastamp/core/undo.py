@@ -29,7 +29,25 @@ def _put_back(attrs:dict, keys:Iterable, old:dict) -> None:
     for k in keys: attrs.pop(k, None)
     attrs.update(old)
 
-# %% ../../nbs/api/core/03_undo.ipynb #159b5502
+# %% ../../nbs/api/core/03_undo.ipynb #bb7150d4
+_lock, _shared = threading.RLock(), dict[Any, tuple[set, Any]]()  # For each shared change, who needs it and what undoes it
+
+def _join(key:Any, user:object, change:Callable) -> None:
+    users, changes = _shared.setdefault(key, (set(), Undo()))
+    _thread.undos.pop(changes.serial, None)  # An interrupt in this thread must not take it from the others.
+    users.add(user)
+    if len(users) == 1: change(changes)
+
+def _leave(key:Any, user:object) -> None:
+    if key not in _shared: return
+    users, changes = _shared[key]
+    users.discard(user)
+    if not users: changes.close(); del _shared[key]
+
+def _locked(f:Callable, *args:Any) -> None:
+    with _lock: f(*args)
+
+# %% ../../nbs/api/core/03_undo.ipynb #217cf5fb
 class Undo(list):
     "Functions that put things back, last first. One that is interrupted runs again, so each must be safe to repeat."
     def __init__(self) -> None:
@@ -50,6 +68,11 @@ class Undo(list):
     def enter(self, make:Callable, /, *args:Any) -> None:
         "Enter the context `make(*args)`. It is all one line, so that no interrupt comes between its parts."
         context = make(*args); context.__enter__(); self.append(partial(context.__exit__, None, None, None))
+
+    def share(self, key:Any, change:Callable[['Undo'], Any]) -> None:
+        "Make a `change` that several threads or nested blocks may need. The first makes it, and the last puts it back."
+        self.append(partial(_locked, _leave, key, user := object()))
+        _locked(_join, key, user, change)
 
     def close(self) -> None:
         while self:

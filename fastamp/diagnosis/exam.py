@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Verdict', 'diagnose']
 
-# %% ../../nbs/api/diagnosis/08_exam.ipynb #05528ba8
+# %% ../../nbs/api/diagnosis/08_exam.ipynb #7684d7cb
 import gc, math
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
@@ -15,10 +15,11 @@ import torch
 from ..core.hardware import out_of_memory
 from ..core.modes import AMPMode
 from ..core.modules import LOSS, is_inside
+from ..core.tensors import floats
 from .compare import FAR_OFF, NEAR_LIMIT
 from .fidelity import Agreement, Gap, agreement, cures, explain, gaps, is_cured, jumps
 from .passes import Exam
-from .rules import FORWARD_RULES, Finding, backward_raises, gradients_lost, gradients_not_finite, loss_differs
+from .rules import FORWARD_RULES, Finding, backward_raises, coarse_output, gradients_lost, gradients_not_finite, loss_differs
 from .trace import Case, Layer, Trace
 from ..optim.scaler import MAX_SCALE, MIN_SCALE, START_SCALE, search_factor
 
@@ -132,7 +133,7 @@ def _shared(exam:Exam, findings:Iterable[Finding]) -> list[Finding]:
     for f in chain(*exam.case.ranks.gather(list(findings))): merged.setdefault((f.kind == 'fp32', f.module), f)
     return list(merged.values())
 
-# %% ../../nbs/api/diagnosis/08_exam.ipynb #2ce79bdf
+# %% ../../nbs/api/diagnosis/08_exam.ipynb #1118cfcd
 def _round(exam:Exam, v:Verdict, fidelity:_Fidelity|None) -> tuple[list[Finding], _Fidelity|None]:
     t = exam.run(v.mode, START_SCALE if v.mode is AMPMode.FP16 else 1., compare=() if exam.calm else exam.modules)
     v.layers, v.scale, low, found = t.layers, 1., t, None
@@ -145,6 +146,9 @@ def _round(exam:Exam, v:Verdict, fidelity:_Fidelity|None) -> tuple[list[Finding]
             v.errors = v.errors or {gap.event.key[0]: gap.error for gap in found if gap.event.key[1] == 'out'}
         if exam.any(doubtful := _in_doubt(exam, t, found)): findings = _shared(exam, _forward_findings(exam, t, doubtful))
         if fidelity and found and not findings: findings = fidelity.findings(low, found)
+        if fidelity and fidelity.exact and not findings and t.loss is None:  # With no targets, fp32's predictions stand in for them.
+            seen = replace(exam.evidence(low), case=replace(exam.case, targets=floats(fidelity.exact.pred, objects=True)))
+            findings = _shared(exam, coarse_output(seen))
     if not findings and exam.gradients: findings = _shared(exam, _gradient_findings(exam, v, t))
     elif not findings and exam.any(t.narrow_loss): findings = _shared(exam, loss_differs(exam.evidence(t), exam.run(v.mode, also=[LOSS], aside=True)))
     if fidelity and fidelity.exact and not findings: v.agreement = _agreement(fidelity, low, fidelity.exact)

@@ -103,7 +103,7 @@ def near_the_limit(seen:Evidence) -> Iterator[Finding]:
                       f"{label(e.owner)} computes values up to {_number(peak)}, close to {seen.mode}'s limit of {_number(seen.limit)}")
         return
 
-# %% ../../nbs/api/diagnosis/06_rules.ipynb #4565857b
+# %% ../../nbs/api/diagnosis/06_rules.ipynb #cba2f2b9
 def too_fine(y:Tensor, mode:AMPMode) -> str|None:
     "Do the values `y`, or those of one of its columns, vary by less than four of the steps that `mode` has there?"
     y = y.detach().as_subclass(Tensor).float()
@@ -112,7 +112,7 @@ def too_fine(y:Tensor, mode:AMPMode) -> str|None:
     for values in (y, *columns):
         size, spread = float(values.abs().median()), float(values.std())
         if 0 < size < math.inf and 0 < spread < 4*(gap := torch.finfo(mode.dtype).eps*2**math.floor(math.log2(size))):
-            return f"the output moves in steps of {gap:.3g} in {mode}, too coarse for targets near {size:.4g} that vary by {spread:.3g}"
+            return f"the output moves in steps of {gap:.3g} in {mode}, too coarse for values near {size:.4g} that vary by {spread:.3g}"
     return None
 
 def batches_to_pool(targets:Any) -> int:

@@ -57,13 +57,13 @@ def _unpack(opt:Any) -> None:
     states = {p: s for p, s in opt.state.items() if isinstance(s, State)}
     for p in [*states] if _has_room([*states.values()]) else (): opt.state[p] = states.pop(p).plain()
 
-# %% ../../nbs/api/optim/09_lean.ipynb #e516dff8
+# %% ../../nbs/api/optim/09_lean.ipynb #578620c8
 class _Plan:
     "What is compact now"
     def __init__(self, asked:Collection[str]=(), alone:bool=False):
         self.asked, self.alone, self.weights = asked, alone, Weights()
         self.parts: tuple[str, ...] = ()  # Those that run
-        self.shortfall = ''  # What could not be made compact, and why
+        self.shortfall = ''  # What is saved and what is not, if some part cannot run
         self.opt: Any = None
         self.recipe: Recipe|None = None
         self.in_8_bits: set[int] = set()
@@ -97,7 +97,7 @@ class _Plan:
         if hidden and (others := [part for part in self.asked if part != 'optimizer']):
             lost.append(f"the {' and the '.join(others)} stay as they are, as the model is compiled, scripted or in `DataParallel`")
         names = dict(weights='the weights' if is_plain(self.opt) else "the weights' copies", optimizer="the optimizer's state", activations='the activations')
-        return lost and f"`lean` saves memory on {' and '.join(names[part] for part in self.parts) or 'nothing'}, but {'; and '.join(lost)}." or ''
+        return f"{' and '.join(names[part] for part in self.parts) or 'nothing'}, but {'; and '.join(lost)}" if lost else ''
 
 # %% ../../nbs/api/optim/09_lean.ipynb #4112e612
 class Lean(_Plan):

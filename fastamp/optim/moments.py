@@ -13,7 +13,7 @@ import torch, torch.nn.functional as F
 from torch import Tensor
 from .forms import flat
 
-# %% ../../nbs/api/optim/07_moments.ipynb #d498d7fa
+# %% ../../nbs/api/optim/07_moments.ipynb #891bec11
 BLOCK, _LEAST = 64, 2.**-30  # The fourth power of the second is still a normal fp32 number.
 
 def _scale(peak:Tensor, levels:int) -> Tensor:
@@ -48,9 +48,9 @@ class Codes:
         for t in second:
             first.div_(t.clamp_(min=_LEAST**4).sqrt_())
             scales[1] = _scale(t.sqrt_().amax(1, keepdim=True), 255)
-            codes[1] = t.div_(scales[1]).add_(dither).clamp_(min=1)
+            codes[1] = t.div_(scales[1]).add_(dither).clamp_(min=1).int()
         scales[0] = _scale(first.abs().amax(1, keepdim=True), 127)
-        codes[0] = first.div_(scales[0]).add_(128 + dither)
+        codes[0] = first.div_(scales[0]).add_(128 + dither).int()  # The CPU is slow to go straight to bytes.
 
     def pieces(self, size:int=2**20) -> list[slice]: return [slice(i, min(i + size, self.numel)) for i in range(0, self.numel, size)]
 

@@ -89,7 +89,7 @@ def _set(p:Any, name:str, value:Any) -> None:
     if name == 'requires_grad' and value and type(form) is Form: p._weights.give(p, Whole, form.narrow)
     _plainly(setattr, p, name, value.to(form.stored.dtype) if name == 'grad' and value is not None else value)
 
-# %% ../../nbs/api/optim/06_weights.ipynb #6f7ef67c
+# %% ../../nbs/api/optim/06_weights.ipynb #1d10f471
 class Compact(nn.Parameter):
     "A copy or a pickle of it is an ordinary parameter"
     _weights: 'Weights'
@@ -116,7 +116,7 @@ class Compact(nn.Parameter):
     def __reduce_ex__(self, protocol:Any) -> Any: return self._plain().__reduce_ex__(protocol)
     def __deepcopy__(self, memo:dict) -> Any: return deepcopy(self._plain())
 
-    def _sibling(self) -> Tensor:
+    def _sibling(self) -> nn.Parameter:
         "Another parameter on the same memory"
         other = nn.Parameter(settled(self).stored)
         vars(other).update(vars(self), _form=copy(form_of(self)))

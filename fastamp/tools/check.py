@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AMPCheck']
 
-# %% ../../nbs/api/tools/02_check.ipynb #877fce13
+# %% ../../nbs/api/tools/02_check.ipynb #c6d9ceac
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -23,12 +23,12 @@ from ..diagnosis.plots import plot_layers
 from ..diagnosis.rules import batches_to_pool
 from ..learner.grounds import review_grounds
 from ..learner.plugin import precision_of
-from ..learner.trial import is_distributed, play_batch, rehearse, shaping_cbs, start_trial, training_batches
+from ..learner.trial import given_batches, has_targets, is_distributed, play_batch, protect_hooks, rehearse, shaping_cbs, start_trial, training_batches
 from ..precision import MixedPrecision, present_options
 from .tuned import keep_autotuning_open, set_cuda_flags
 from ..training.repairs import Repairs
 
-# %% ../../nbs/api/tools/02_check.ipynb #09554912
+# %% ../../nbs/api/tools/02_check.ipynb #4964bf5d
 _KINDS = dict(overflow='overflow', kernel='wrong kernel', gradient='gradient', coarse='too coarse', unsupported='unsupported', fp32='also in fp32',
               magnified='magnified', choice='changed choices', loss='loss')
 
@@ -41,7 +41,7 @@ class AMPCheck:
         self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(verdict.agreement.get, Agreement.__annotations__)
         rows = [[_KINDS[f.kind], f.module or '', f.reason.replace('`', "'")] for f in found[:8]]
         notes = [f'And {len(found) - 8} more, in `findings`.']*(len(found) > 8)
-        if verdict.keep_fp32: notes.append(repairs.advice(verdict) + (' Training does so by itself.' if repairs.check is True else ''))
+        if verdict.keep_fp32: notes.append(repairs.advice(verdict) + (' fastamp does so by itself on the first batch.' if repairs.check is True else ''))
         elif verdict.needs_fp32: notes.append(f'No repair makes {verdict.mode} safe. {repairs.advice(verdict)}')
         elif found: notes.append('The precision is not to blame. Mend the data or the model, and check again.')
         elif kept := repairs.reasons(): notes.append(f"With these in fp32: {', '.join([*kept][:4])}{f' and {len(kept) - 4} more'*(len(kept) > 4)}.")
@@ -58,37 +58,41 @@ class AMPCheck:
         "Plot each layer's error (bf16) or range (fp16), and its gradient. Returns the two axes."
         return plot_layers(self._verdict, {f.module for f in self.findings} | set(self.keep_fp32))
 
-# %% ../../nbs/api/tools/02_check.ipynb #aba77087
+# %% ../../nbs/api/tools/02_check.ipynb #d3406b11
 def repairs_for(learn:Learner, mode:AMPMode) -> Repairs:
     "The learner's options and repairs, as they would apply to `mode`"
     return cb._repairs(learn, mode) if isinstance(cb := precision_of(learn), MixedPrecision) else Repairs(learn, mode)
 
-def examine(repairs:Repairs, batch:Any, ranks:Ranks, more:Iterator|None=None) -> Verdict:
+def examine(repairs:Repairs, batch:Any, ranks:Ranks, more:Iterator|None=None, training:bool=True) -> Verdict:
     "Inside a trial, diagnose `batch` as the learner's callbacks hand it to the model. Small batches borrow targets from `more`."
     learn, verdicts = repairs.learn, []
     require(model_device(learn.model), repairs.mode)
     def work() -> None:
         earlier = [other[-len(learn.yb):] for other in islice(more or (), batches_to_pool(learn.yb))]
-        verdicts.append(repairs.examine(ranks, gradients=True, all_cbs=True, earlier=earlier))
-    rehearse(learn, shaping_cbs(learn), lambda: play_batch(learn, batch, work))
+        verdicts.append(repairs.examine(ranks, gradients=training, all_cbs=True, earlier=earlier))
+    rehearse(learn, shaping_cbs(learn), lambda: play_batch(learn, batch, work), 'train' if training else 'validate')
     if not verdicts: raise RuntimeError("A callback cancelled the first training batch, so there was nothing to check. Remove it for this call.")
     return verdicts[0]
 
-# %% ../../nbs/api/tools/02_check.ipynb #7ca4ad11
+# %% ../../nbs/api/tools/02_check.ipynb #7dceab3c
 @patch
 @tidy
 def check_amp(self:Learner,
     amp_mode:Any=None, # By default the learner's mode, or fp16 if it has none
-    verbose:bool=True # Show the result as a table
+    verbose:bool=True, # Show the result as a table
+    dl:Any=None # A data loader or a list of batches, with or without targets. By default the training loader.
 ) -> AMPCheck:
-    "Run one training batch forward and backward in 16 bits, and say what goes wrong. It leaves no trace."
+    "Run one batch in 16 bits, and say what goes wrong. It leaves no trace."
     repairs = repairs_for(self, AMPMode(present_options(self).get('amp_mode', 'fp16') if amp_mode is None else amp_mode))
     with Undo() as undo:
-        start_trial(self, undo)
+        start_trial(self, undo, dl=dl)
         set_cuda_flags(undo, None, 'tuned' in vars(self) and self.tuned.autotune)
         keep_autotuning_open(undo)
         review_grounds(self, training=False)
-        batches = training_batches(self, 17)
-        result = AMPCheck(examine(repairs, next(batches), Ranks.world() if is_distributed(self) else Ranks(), batches), repairs)
+        batches = training_batches(self, 17) if dl is None else given_batches(dl, 17)
+        first = next(batches)
+        training = dl is None or has_targets(self, first) and len(self.dls.train) > 0
+        if not training: protect_hooks(self.model, undo)
+        result = AMPCheck(examine(repairs, first, Ranks.world() if is_distributed(self) else Ranks(), batches, training), repairs)
     if verbose: result._table.show()
     return result

@@ -125,7 +125,7 @@ class _Epochs(_Fitting):
         if training and self._recovery: review_epoch(self._recovery)
     _inside_validate = _inside_train
 
-# %% ../../nbs/api/training/05_guard.ipynb #c02a382c
+# %% ../../nbs/api/training/05_guard.ipynb #d6e0239c
 class BatchGuard(_Epochs):
     "Skip a step whose loss or gradients are not finite, and undo what its batch wrote"
     order, fused, skipped = 10, False, False
@@ -160,7 +160,8 @@ class BatchGuard(_Epochs):
 
     def _inside_batch(self, work:Callable) -> None:
         if not (recovery := self._recovery) or (batch := recovery.run.batch).phase is Phase.WAITING: return work()
-        if recovery.check_is_due():
+        recovery.earn_credit()
+        if recovery.check_is_due() if batch.training else not self._fitting and recovery.forward_check_is_due():
             batch.close()
             recovery.check()
         if not batch.scope: self._begin_again()  # After the check, or when `ChannelsLast` tries again
@@ -215,7 +216,7 @@ def _train(recovery:Recovery, work:Callable, fused:bool) -> bool:
     review_training(recovery)
     return False
 
-# %% ../../nbs/api/training/05_guard.ipynb #0f6f3514
+# %% ../../nbs/api/training/05_guard.ipynb #9a455d2b
 _latest = WeakIdKeyDictionary()  # The batch of each learner's latest step, or `None` if the present one was cancelled
 
 @patch
@@ -227,7 +228,7 @@ def after_step(self:TrainEvalCallback) -> None:
     if guard and guard.run and guard.run_train or in_lr_find(learn): return _latest.pop(learn, None)
     previous, _latest[learn] = _latest.get(learn, math.inf), vars(learn).get('iter', 0)
     if previous is None: return _latest.__delitem__(learn)
-    count_step(record_of(learn), None)
-    if _latest[learn] > previous: return
-    cb = None if guard or model_device(learn.model).type != 'cuda' else precision_of(learn)
-    note_run(learn, cb and AMPMode(vars(cb).get('amp_mode', 'fp16')))
+    cb = precision_of(learn)
+    mode = AMPMode(vars(cb).get('amp_mode', 'fp16')) if cb and not guard and model_device(learn.model).type == 'cuda' else None
+    count_step(record_of(learn), None, mode=mode)
+    if _latest[learn] <= previous: note_run(learn, mode)

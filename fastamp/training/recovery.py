@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Recovery', 'review_training', 'review_validation', 'review_error', 'review_epoch', 'review_fit']
 
-# %% ../../nbs/api/training/04_recovery.ipynb #725316f3
+# %% ../../nbs/api/training/04_recovery.ipynb #d9ee2c02
 from collections import Counter
 from typing import Any
 from torch import nn
@@ -15,17 +15,18 @@ from ..core.display import one_line, warn
 from ..core.hardware import out_of_memory
 from ..core.modes import AMPMode
 from ..core.ranks import Ranks
-from ..core.tensors import all_finite
+from ..core.tensors import all_finite, count_items
+from ..core.undo import Undo
 from ..diagnosis.rules import batches_to_pool, pooled, too_fine
-from ..learner.grounds import data_sizes, other_data
+from ..learner.grounds import data_sizes, other_data, other_weights
 from ..learner.plugin import in_lr_find
 from ..learner.record import set_streak
-from ..learner.trial import is_distributed
+from ..learner.trial import is_distributed, protect_hooks
 from ..optim.scaler import START_SCALE
 from .batch import EFFECTS, Outcome, Phase
 from .run import Run
 
-# %% ../../nbs/api/training/04_recovery.ipynb #a64b4c40
+# %% ../../nbs/api/training/04_recovery.ipynb #5a1da96e
 class _Rations:
     "What a recovery has done so far"
     def __init__(self, run:Run):
@@ -43,6 +44,10 @@ class _Rations:
         self.warned.add(topic)
         warn(message)
 
+    def earn_credit(self) -> None: self.credit[self.run.batch.training] = min(self.credit[self.run.batch.training] + .05, 3)
+
+    def ranks(self) -> Ranks: return self.run.ranks if self.run.batch.training or is_distributed(self.learn) else Ranks()
+
     def may_replay(self, ranks:Ranks) -> bool:
         training = self.run.batch.training
         if ranks.any(not all_finite((self.learn.xb, self.learn.yb))):
@@ -50,14 +55,13 @@ class _Rations:
             return self.with_bad_data[training] % 64 == 1
         return self.credit[training] >= (-2 if training and self.bad_losses == 2 else 1)
 
-# %% ../../nbs/api/training/04_recovery.ipynb #b3fe72a3
-class Recovery(_Rations):
-    "Decides when a run's batch is examined"
+# %% ../../nbs/api/training/04_recovery.ipynb #4dbd90ce
+class _Checks(_Rations):
+    "The checks that come before a batch"
     def check_is_due(self) -> bool:
-        "Call this at each batch"
-        run, training = self.run, self.run.batch.training
-        self.credit[training] = min(self.credit[training] + .05, 3)
-        if not (training and self.repairs.check): return False
+        "Call this at each training batch"
+        run = self.run
+        if not self.repairs.check: return False
         if not self.started and run.scope.mode and run.ranks.any(other_data(self.learn, self.repairs.entry['data'])): run.due = 0
         self.started = True
         if self.to_pool:
@@ -68,24 +72,39 @@ class Recovery(_Rations):
         self.batches += 1
         return self.batches > self.tries**3 and not (in_lr_find(self.learn) and self.tries > 1)
 
+    def forward_check_is_due(self) -> bool:
+        "Call this at each batch outside a fit. A verdict that rests on a few items gives way to a larger batch."
+        repairs, first, self.started = self.repairs, not self.started, True
+        if not (first and repairs.check and self.run.autocast_kwargs.get('enabled', True)): return False
+        items = repairs.entry['agreement'].get('items', 16) if repairs.entry['trainable'] < 0 else 16
+        thin = items < 16 and count_items(self.learn.xb) >= 4*items > 0
+        return self.ranks().any(thin or not repairs.is_checked(training=False) or other_weights(self.learn))
+
     def check(self) -> None:
-        "Check the present batch, forward and backward"
-        run, repairs, pooling = self.run, self.repairs, bool(self.earlier)
+        "Check the present batch: forward and backward if it trains, and else forward only"
+        run, repairs, pooling, training = self.run, self.repairs, bool(self.earlier), self.run.batch.training
         self.tries, self.failure, run.planned_for = self.tries + 1, '', ()
         self.warned.add('fallback')
         repairs.note(due=0)
         if any(map(nn.parameter.is_lazy, self.learn.model.parameters())): return
-        try: verdict = repairs.examine(run.ranks, gradients=True, earlier=self.earlier)
+        try:
+            with Undo() as undo:
+                if not training: protect_hooks(self.learn.model, undo)
+                verdict = repairs.examine(self.ranks(), gradients=training, earlier=self.earlier)
         except Exception as e:  # The real batch comes next, and raises it if it is the model's own.
             self.failure = one_line(e)
             return repairs.note(verdict=f'could not run: {self.failure}', agreement={})
         if verdict.fatal and not verdict.needs_fp32: return repairs.note(verdict=str(verdict), agreement={})
         if not repairs.act(verdict) or not verdict.fatal: repairs.confirm(verdict)
+        if not training: return repairs.only_for_predicting()
         repairs.note(data=data_sizes(self.learn))
         self.batches = self.tries = 0
         if not pooling and not verdict.fatal: self.to_pool = max(run.ranks.gather(batches_to_pool(self.learn.yb)))
         if verdict.scale > START_SCALE and run.scaler.automatic and not run.scaler.scaled: run.scaler.update(verdict.scale)
 
+# %% ../../nbs/api/training/04_recovery.ipynb #213b56b7
+class Recovery(_Checks):
+    "Decides when a run's batch is examined"
     def replay(self, ranks:Ranks, gradients:bool=False, urgent:bool=False) -> tuple[bool, str]:
         "Look into the present batch, which went wrong. Returns whether something was repaired, and else any explanation."
         run, repairs = self.run, self.repairs
@@ -101,7 +120,7 @@ class Recovery(_Rations):
         run.planned_for = ()
         return True, ''
 
-# %% ../../nbs/api/training/04_recovery.ipynb #361f6404
+# %% ../../nbs/api/training/04_recovery.ipynb #918a5035
 _COLLAPSE, _LR_FIND_LIMIT = 48, 5  # Skipped steps in a row that end a fit, and non-finite losses in a row that end `lr_find`
 _COUNTED = 'Further skips in this fit are counted in `learn.amp_report()`.'
 
@@ -116,6 +135,12 @@ def _collapse(recovery:Recovery) -> None:
         f"{'loss was' if recovery.bad_losses else 'gradients were'} not finite. {why}The weights are those of the last good step. "
         f"Look for NaN or inf in the data, and try a lower learning rate, {'`learn.to_bf16()`, '*(mode is AMPMode.FP16)}or `learn.check_amp()`.")
 
+def _say_if_unchecked(recovery:Recovery) -> None:
+    if not recovery.failure: return
+    recovery.warn_once('check', f"The check could not run, so {recovery.repairs.mode} is unchecked for this model: {recovery.failure} "
+                       "Call `learn.check_amp()` to see the error, or pass `check=False`.")
+
+# %% ../../nbs/api/training/04_recovery.ipynb #187bfb7a
 def _is_searching(run:Run) -> bool:
     "Is this overflow part of finding the scale? A few in a row count as one."
     state = run.scaler.state
@@ -131,10 +156,8 @@ def review_training(recovery:Recovery) -> None:
     if run.stray_backward:
         warn_once('stray', "A callback ran a backward pass on a loss that was not scaled, so in fp16 its gradients come out far too small. "
                   "Call `learn.scaler.scale(loss).backward()` there, or use `learn.to_bf16()`, which needs no scale.")
-    if run.lean.shortfall: warn_once('lean', run.lean.shortfall)
-    if recovery.failure:
-        warn_once('check', f"The check could not run, so {repairs.mode} is unchecked for this model: {recovery.failure} "
-                  "Call `learn.check_amp()` to see the error, or pass `check=False`.")
+    if run.lean.shortfall: warn_once('lean', f"`lean` saves memory on {run.lean.shortfall}.")
+    _say_if_unchecked(recovery)
     if not run.scope.mode and (reason := repairs.entry['fallback']):
         warn_once('fallback', f"Training in fp32, because {repairs.mode} was found unsafe: {reason}.")
     if in_lr_find(learn):
@@ -147,11 +170,12 @@ def review_training(recovery:Recovery) -> None:
         warn_once('train', f"The gradients were not finite at batch {learn.iter} of epoch {learn.epoch}, although the loss was finite, so "
                   f"that step was skipped. {replayed[1]}Look for inf in the data, or a root or a logarithm of zero. {_COUNTED}")
 
-# %% ../../nbs/api/training/04_recovery.ipynb #61134467
+# %% ../../nbs/api/training/04_recovery.ipynb #f63de483
 def review_validation(recovery:Recovery) -> bool:
     "After a batch that does not train: did it overflow, and was the model repaired? It should then run again."
     run, learn = recovery.run, recovery.learn
-    ranks, scored = run.ranks if is_distributed(learn) else Ranks(), len(learn.yb)
+    ranks, scored = recovery.ranks(), len(learn.yb)
+    _say_if_unchecked(recovery)
     if not recovery.repairs.check or run.is_finite(run.batch.loss if scored else learn.pred, ranks, masked=not scored): return False
     go_on = run.rollback.take(values=False) if run.is_finite(learn.pred, Ranks(), masked=True) else noop  # The model's state is sound.
     run.batch.roll_back()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Repairs']
 
-# %% ../../nbs/api/training/02_repairs.ipynb #a7fdb6da
+# %% ../../nbs/api/training/02_repairs.ipynb #ebd3271b
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 from fastai.layers import SigmoidRange
 from fastai.learner import Learner
+from ..compute.scope import Scope
 from ..core.display import warn
 from ..core.hardware import device_name, kernels, model_device
 from ..core.modes import AMPMode
@@ -28,7 +29,7 @@ from ..learner.grounds import bare_model, remember
 from ..learner.record import Checked, checked, count_repairs, next_check, note_check, record_of
 from ..learner.trial import present_case
 
-# %% ../../nbs/api/training/02_repairs.ipynb #6243ae86
+# %% ../../nbs/api/training/02_repairs.ipynb #cbb316b2
 _FINAL = (nn.Sigmoid, nn.Softmax, nn.Softmax2d, nn.Softmin, nn.LogSoftmax, nn.LogSigmoid, SigmoidRange)
 
 @dataclass
@@ -50,12 +51,12 @@ class _Kept:
 
     def trainable(self) -> int: return sum(p.requires_grad for p in self.learn.model.parameters())
 
-    def is_checked(self) -> bool:
-        "Does a verdict stand for these grounds, this device and this `keep_fp32`, with nothing unfrozen since?"
+    def is_checked(self, training:bool=True) -> bool:
+        "Does a verdict stand for these grounds, this device and this `keep_fp32`, and for `training` with nothing unfrozen since?"
         entry = self.entry
         if entry['checked'] != self.conditions() or not entry['due']: return False
         if entry['fallback']: return self.check != 'raise'
-        return self.trainable() <= entry['trainable'] and record_of(self.learn)['steps'] < entry['due']
+        return (not training or self.trainable() <= entry['trainable']) and record_of(self.learn)['steps'] < entry['due']
 
     def running_mode(self) -> AMPMode|None:
         fell_back = self.check and self.check != 'raise' and self.entry['fallback'] and self.entry['checked'] == self.conditions()
@@ -77,7 +78,11 @@ class _Kept:
         def reads_kept(name:str, m:nn.Module) -> bool: return isinstance(m, nn.MultiheadAttention) and f'{name}.out_proj'.lstrip('.') in named
         return {name: m for name, m in named_modules(self.learn.model).items() if name in named or m in final or reads_kept(name, m)} | dict.fromkeys({LOSS} & {*named})
 
-# %% ../../nbs/api/training/02_repairs.ipynb #9a23d1a0
+    def scope(self, autocast_kwargs:dict) -> Scope:
+        mode, kept = self.running_mode() if autocast_kwargs.get('enabled', True) else None, self.kept()
+        return Scope(self.learn.model, mode, [m for name, m in kept.items() if name != LOSS], autocast_kwargs, LOSS in kept)
+
+# %% ../../nbs/api/training/02_repairs.ipynb #7b89028d
 class _Examined(_Kept):
     def agree(self, ranks:Ranks) -> None:
         "Ranks whose records differ, as after a load that only one of them had saved, take the first's and check again"
@@ -94,7 +99,7 @@ class _Examined(_Kept):
             undo += chance(model_device(self.learn.model))
             for put_back in chance_then or (): put_back()
             case = replace(present_case(self.learn, undo, ranks, all_cbs), earlier=list(earlier))
-            if not self.rounds or chance_then is not None: return diagnose(case, self.mode, self.kept(), gradients, replay=chance_then is not None)
+            if not (self.rounds and gradients) or chance_then is not None: return diagnose(case, self.mode, self.kept(), gradients, replay=chance_then is not None)
             if not ranks.any(count_items(case.inputs) < 4):  # Half the items in 16 bits take the memory of a step in 8.
                 with suppress(Exception):  # Not every batch can be cut.
                     halves = case.halves()
@@ -103,12 +108,17 @@ class _Examined(_Kept):
 
     def _with_spared(self, case:Case, gradients:bool) -> Verdict:
         verdict = diagnose(case, self.mode, self.kept(), gradients)
-        if verdict.fatal or not gradients or is_opaque(self.learn.model): return verdict
+        if verdict.fatal or is_opaque(self.learn.model): return verdict
         return replace(verdict, spared=to_spare(case, self.mode, [*self.kept(), *verdict.keep_fp32], verdict.scale))
 
     def note_grounds(self) -> None:
         self.note(checked=self.conditions(), trainable=self.trainable(), outline=outline(self.learn.model), due=next_check(record_of(self.learn)['steps']))
         remember(self.learn)
+
+    def only_for_predicting(self) -> None:
+        "The latest check had no backward pass, and any step may change what it found"
+        self.note(trainable=-1, due=record_of(self.learn)['steps'] + 1)
+        remember(self.learn, weights=True)
 
     def confirm(self, verdict:Verdict) -> None:
         "The model has passed a check, with the repairs that it now has"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['magnitude', 'count_params', 'Run']
 
-# %% ../../nbs/api/training/03_run.ipynb #6a9b8bf4
+# %% ../../nbs/api/training/03_run.ipynb #fb732c33
 import math
 from typing import Any
 import torch
@@ -13,11 +13,10 @@ from torch import Tensor
 from fastai.optimizer import Optimizer
 from fastcore.basics import noop
 from fastcore.foundation import L
-from ..compute.scope import Scope
 from ..core.display import warn
 from ..core.hardware import model_device, require
 from ..core.modes import AMPMode, is_16bit
-from ..core.modules import LOSS, is_compiled
+from ..core.modules import is_compiled
 from ..core.ranks import Ranks
 from ..core.rollback import Rollback
 from ..core.tensors import floats
@@ -30,6 +29,7 @@ from ..optim.forms import Split
 from ..optim.lean import Lean
 from ..optim.scaler import LossScaler, grad_norms
 from ..optim.strides import match_state
+from ..optim.updates import Updates
 from ..optim.weights import form_of
 from ..optim.zeros import Zeros, zero_grads
 from .batch import Batch, EFFECTS, Effects, Outcome, Phase
@@ -53,13 +53,13 @@ def _require_fp32_weights(params:list[Tensor], mode:AMPMode) -> None:
     if mode is AMPMode.FP16: raise ValueError(message)
     warn(message)
 
-# %% ../../nbs/api/training/03_run.ipynb #824fd865
+# %% ../../nbs/api/training/03_run.ipynb #205575df
 class _Planned:
     "What stays the same from batch to batch"
     def __init__(self, repairs:Repairs, autocast_kwargs:dict, scaler_kwargs:dict):
         self.repairs, self.learn, self.autocast_kwargs, self.scaler_kwargs = repairs, repairs.learn, autocast_kwargs, scaler_kwargs
         self.scaler = LossScaler({}, enabled=False)
-        self.zeros, self.lean, self.in_epoch = Zeros(), Lean(), False
+        self.zeros, self.lean, self.updates, self.in_epoch = Zeros(), Lean(), Updates(None), False
         self.spoiled = False  # Did a bad batch add to the gradients that have built up?
         if repairs.mode: require(model_device(self.learn.model), repairs.mode)
         self.plan(training=False)
@@ -68,10 +68,9 @@ class _Planned:
         "Look at the learner anew: for each epoch, and after a repair or a load"
         learn, repairs = self.learn, self.repairs
         if repairs.check: review_grounds(learn, training)
-        mode = repairs.running_mode() if self.autocast_kwargs.get('enabled', True) else None
         self.record, self.params, self.ranks = record_of(learn, adopt=True), all_params(learn), Ranks.of(learn.model)
-        kept = repairs.kept()
-        self.scope = Scope(learn.model, mode, [m for name, m in kept.items() if name != LOSS], self.autocast_kwargs, LOSS in kept)
+        self.scope = repairs.scope(self.autocast_kwargs)
+        mode = self.scope.mode
         self.rollback = Rollback(state_owners(learn))
         self.compiled = is_compiled(learn.model) or getattr(vars(learn).get('tuned'), 'compile', False)
         checks = repairs.check and self.autocast_kwargs.get('enabled', True)
@@ -96,6 +95,7 @@ class _Planned:
         self.lean.plan(self.learn.model, self.learn.opt, self.scope, self.compiled)
         if self.scope.mode: _require_fp32_weights(self.params, self.scope.mode)
         match_state(self.learn.opt)
+        self.updates = Updates(self.learn.opt)
 
     def start_lean(self, parts:tuple[str, ...]) -> None:
         "Call this as the fit starts, since DDP must find the weights in the dtype that they will keep"
@@ -199,12 +199,12 @@ class Run(_Reading):
         b.outcome, b.reached, b.phase = outcome, b.phase, Phase.JUDGED
         _apply(self, EFFECTS[outcome])
 
-# %% ../../nbs/api/training/03_run.ipynb #4dfa65d9
+# %% ../../nbs/api/training/03_run.ipynb #4a27645d
 def _count(run:Run, skipped:bool) -> None:
     if not run.noted:
-        mode, repairs, run.noted = run.scope.mode, run.repairs, True
+        mode, repairs, run.noted = run.scope.mode, run.repairs, not skipped  # The optimizer may have no state yet.
         note_run(run.learn, mode, repairs.reasons() if mode else {}, repairs.entry if repairs.check else None, run.lean.parts)
-    count_step(run.record, run.scaler.get_scale(), skipped)
+    count_step(run.record, run.scaler.get_scale(), skipped, run.scope.mode)
     run.tried += 1
     run.skips += skipped
 
