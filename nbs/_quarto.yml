@@ -21,13 +21,13 @@ website:
     contents:
       - index.ipynb
       - section: Tutorials
-        contents: [tutorials/first.ipynb, tutorials/t5.ipynb, tutorials/grey.ipynb, tutorials/fast.ipynb]
+        contents: [tutorials/first.ipynb, tutorials/t5.ipynb, tutorials/grey.ipynb, tutorials/fast.ipynb, tutorials/lean.ipynb]
       - section: Guide
-        contents: [guide/how.ipynb, guide/checks.qmd, guide/switching.qmd, guide/troubleshooting.qmd, guide/distributed.qmd,
-                   guide/checkpoints.qmd, guide/benchmarks.qmd, guide/contributing.qmd]
+        contents: [guide/how.ipynb, guide/checks.qmd, guide/memory.ipynb, guide/serving.qmd, guide/switching.qmd, guide/troubleshooting.qmd,
+                   guide/distributed.qmd, guide/checkpoints.qmd, guide/benchmarks.qmd, guide/contributing.qmd]
       - section: Reference
         contents: [api/core/04_modes.ipynb, api/precision.ipynb, api/layout.ipynb, api/tools/02_check.ipynb, api/tools/05_fast.ipynb,
-                   api/tools/07_batchsize.ipynb, api/tools/08_report.ipynb]
+                   api/tools/07_batchsize.ipynb, api/tools/08_report.ipynb, api/tools/09_context.ipynb, api/tools/10_export.ipynb]
       - section: Internals
         contents:
           - {section: core, contents: api/core/*.ipynb}
@@ -37,7 +37,7 @@ website:
           - {section: learner, contents: api/learner/*.ipynb}
           - {section: training, contents: api/training/*.ipynb}
           - section: tools
-            contents: [api/tools/01_tuned.ipynb, api/tools/03_loader.ipynb, api/tools/04_race.ipynb]
+            contents: [api/tools/01_tuned.ipynb, api/tools/03_loader.ipynb, api/tools/04_race.ipynb, api/tools/06_growth.ipynb]
           - api/demo.ipynb
 
 metadata-files: [nbdev.yml]
