@@ -30,7 +30,7 @@ from .optim.zeros import zero_grads
 from .precision import MixedPrecision, present_options, set_precision
 from .training.guard import guard_of
 
-# %% ../nbs/api/layout.ipynb #7dac2dd3
+# %% ../nbs/api/layout.ipynb #80e2fa48
 def _is_view_error(e:Exception) -> bool: return 'view size is not compatible' in str(e) or 'Cannot view a tensor' in str(e)  # Eager, and compiled
 
 class _BacksOut(Plugin):
@@ -64,12 +64,12 @@ class _BacksOut(Plugin):
         if learn.training: zero_grads(learn.model.parameters())
         set_layout(learn.model, False, learn.opt)
         if not self._stepped: run()  # If this fails too, the layout was not the cause.
-        self._give_up()
+        self._give_up(cut_short=self._stepped)
 
-    def _give_up(self) -> None:
+    def _give_up(self, cut_short:bool=False) -> None:
         self._gave_up = True
         warn("The model or a callback calls `.view` on a tensor that channels-last reorders, so the model is back in the contiguous layout. "
-             "To use channels-last, replace that `.view` with `.reshape`.")
+             "To use channels-last, replace that `.view` with `.reshape`." + " That step was cut short, so some weights may have missed it."*cut_short)
 
 # %% ../nbs/api/layout.ipynb #0bc9c376
 class ChannelsLast(_BacksOut, fastai_layout.ChannelsLast):

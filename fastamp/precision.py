@@ -48,7 +48,7 @@ def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
         if k in ('dtype', 'device', 'device_type'): hint = " The dtype follows `amp_mode`, and the device follows the model."
         raise TypeError(f"{where} has no option `{k}`.{hint} Its options are: {', '.join(known)}.")
 
-# %% ../nbs/api/precision.ipynb #00ecb5d2
+# %% ../nbs/api/precision.ipynb #0ddadb5f
 class _Autocast:
     "`MixedPrecision.autocast`. Entering it casts as the forward pass does; leaving it first suspends the batch's own casting."
     def __init__(self, run:Run): self.run, self.entered, self.suspended = run, list[Undo](), list[Batch]()
@@ -62,6 +62,7 @@ class _Autocast:
         self.run.batch.casting.close()
         self.suspended = [self.run.batch]
 
+# %% ../nbs/api/precision.ipynb #b3065a93
 class _Options(BatchGuard):
     "What `MixedPrecision` does with its options"
     lean: tuple[str, ...] = ()
@@ -95,6 +96,7 @@ class _Options(BatchGuard):
         scaler = (run := self._run()).scaler
         with Undo() as undo:
             if scaler.scaled and not run.is_watched('before_backward'): scaler.start_from_scale(self.learn.loss_grad, undo)
+            if run.lean.asked: run.lean.start_backward(undo, run.piled)
             super()._inside_backward(backward)
         scaler.expecting = False
 

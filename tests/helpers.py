@@ -72,6 +72,7 @@ def assert_no_leak(learn=None):
     assert not torch.is_autocast_enabled('cpu') and not torch.is_autocast_enabled('cuda')
     assert torch.autocast_increment_nesting() == 1
     torch.autocast_decrement_nesting()
+    assert torch._C._is_torch_function_enabled() and not torch.is_inference_mode_enabled()
     assert not torch.overrides._get_current_function_mode_stack() and not registry.users and not registry.active
     if learn is None: return
     assert not any('forward' in vars(m) or m.forward.__module__ == 'fastamp.compute.scope' for m in learn.model.modules())

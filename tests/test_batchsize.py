@@ -1,5 +1,5 @@
 "`bs_find`"
-import re, sys
+import functools, re, sys
 
 import pytest
 from fastai.basics import SGD, params
@@ -97,6 +97,8 @@ SIZES = []
 def ragged(layer, items): return torch.stack([layer(o).flatten(0, -2).mean(0) for o in items])
 def boxes_loss(pred, targets): return sum((p - t['boxes']).abs().mean() for p, t in zip(pred, targets, strict=True))
 def last_step(layer, x): return layer(x)[0][-1]
+def by_cell(layer, x): return functools.reduce(lambda h, step: layer(step, h), x, None)
+def packed(layer, items): return layer(nn.utils.rnn.pack_sequence(items))[1][0]
 def some(*shapes): return [torch.randn(shape) for shape in shapes]
 
 BATCHES = {
@@ -106,6 +108,8 @@ BATCHES = {
     'time first': (last_step, nn.GRU, (torch.randn(20, 4, 8), torch.ones(4, 1)), None),
     'time first, square': (last_step, nn.GRU, (torch.randn(4, 4, 8), torch.ones(4, 1)), None),
     'time first, a target for each step': (last_step, nn.GRU, (torch.randn(20, 4, 8), torch.ones(20, 4)), lambda p, y: (p.T - y).square().mean()),
+    'time first, by a cell': (by_cell, nn.GRUCell, (torch.randn(20, 4, 8), torch.ones(20, 4)), lambda p, y: (p.T - y).square().mean()),
+    'sorted by length': (packed, nn.GRU, (some(*[(9 - i, 8) for i in range(4)]), torch.ones(4, 1)), None),
     'turned inside': (lambda layer, x: last_step(layer, x.transpose(0, 1)), nn.GRU, (torch.randn(4, 20, 8), torch.ones(4, 20)), lambda p, y: (p - y).square().mean())}
 
 
@@ -150,3 +154,10 @@ def test_a_frozen_model_gets_a_warning():
     learn.unfreeze()
     with caught() as warned: learn.bs_find('4MB')
     assert not warned
+
+
+def test_the_largest_items_count_in_any_order():
+    def found(lengths):
+        batch = some(*[(n, 8) for n in lengths]), torch.ones(8, 1)
+        return Learner(DataLoaders([batch]*9, []), Counting(ragged, nn.Linear(8, 8)), nn.MSELoss()).bs_find('250 kB', verbose=False)
+    assert found([2]*4 + [2000]*4) == found([2000]*4 + [2]*4) < 4

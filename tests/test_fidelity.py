@@ -148,3 +148,55 @@ def test_bf16_plots_each_layers_error():
 def test_keeping_the_whole_model_gets_a_warning(keep):
     with caught() as warned: make().to_bf16(keep_fp32=keep); make().to_bf16(keep_fp32=['0', '3'])
     assert len(warned) == 1 and 'whole model' in warned[0]
+
+
+def pinball(p, y): return torch.max((q := torch.tensor([.1, .5, .9]))*(y - p), (q - 1)*(y - p)).mean()
+def gaussian(p, y): return nn.functional.gaussian_nll_loss(p[:, :1], y, (p[:, 1:] - 1000).exp())
+class Rescaled(nn.Sequential):
+    def forward(self, x): return super().forward(x).float()*1.001
+
+@pytest.mark.parametrize('kind, outputs, target, loss', [
+    (nn.Sequential, 3, lambda y: y + 1000, pinball), (nn.Sequential, 2, lambda y: y + 1000, gaussian), (Rescaled, 1, lambda y: y + 1001, None),
+    (nn.Sequential, 1, lambda y: (4*y + 1000).long(), lambda p, y: (p - y).square().mean())], ids=['quantiles', 'mean and variance', 'rescaled', 'integers'])
+def test_any_head_that_is_too_coarse(kind, outputs, target, loss):
+    learn = make(lambda: kind(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, outputs)), target=target, loss=loss)
+    learn.model[2].bias.data += 1000
+    result = learn.check_amp('bf16', False)
+    assert list(result.keep_fp32) == ['2'] and result.loss == pytest.approx(result.fp32_loss, rel=.02)
+
+
+def test_a_repair_that_leaves_the_output_coarse_is_widened():
+    learn = make(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 1)))
+    learn.model[1].bias.data += 1000
+    learn.dls.train[:] = [(x, learn.model(x).detach()) for x, _ in learn.dls.train]
+    result = learn.check_amp('bf16', False)
+    assert set(result.keep_fp32) == {'1', '2'} and result.changed == 0
+
+
+def variance(p, y): return ((z := p + 100).T @ z/len(z) - z.mean()**2).sum()
+
+class Auxiliary(Callback):
+    def term(self): return variance(self.pred, self.y)
+    def after_loss(self): self.learn.loss_grad = self.loss_grad + self.term()
+
+@pytest.mark.parametrize('change', [lambda o: o.add_cb(Auxiliary()), lambda o: setattr(o, 'loss_func', variance)], ids=['a callback', 'another loss'])
+def test_a_new_term_in_the_loss_is_checked(change):
+    (learn := make().to_bf16()).fit(1)
+    change(learn)
+    with pytest.warns(UserWarning, match='now keeps the loss'): learn.fit(1)
+
+
+def test_a_callbacks_error_in_16_bits_is_repaired():
+    learn = make().to_bf16()
+    learn.model[0].register_forward_hook(lambda m, x, y: setattr(m, 'last', y.detach()))
+    with pytest.warns(UserWarning, match='not safe'): learn.fit(1, cbs=at('after_loss', lambda o: o.model[0].last.numpy()))
+    assert learn.amp_report().steps == 6
+
+
+@pytest.mark.parametrize('lean', [False, True])
+def test_checkpointing_with_dropout_is_checked(lean, device, silent):
+    class Net(nn.Sequential):
+        def part(self, x): return self[1](nn.functional.dropout(x, .1, self.training))
+        def forward(self, x): return torch.utils.checkpoint.checkpoint(self.part, self[0](x), use_reentrant=False)
+    (learn := make(lambda: Net(nn.Linear(8, 160), nn.Linear(160, 1)), device=device).to_bf16(lean=lean)).fit(1)
+    assert learn.amp_report().check == 'safe'

@@ -100,3 +100,14 @@ def test_a_callback_finds_the_gradients_that_fastai_would_have(event):
         assert not learn.model.a.weight.grad.any()
         return learn
     close(trained(in_fp32), trained(lambda learn: learn))
+
+
+def add_decay(model):
+    for p in model.parameters():
+        if p.grad is not None: p.grad.data.add_(p.data)
+
+@pytest.mark.parametrize('event', ['before_batch', 'after_batch'])
+def test_a_callbacks_writes_to_zeroed_gradients_count(event, device):
+    ours, exact = (make(opt_func=SGD, lr=.1, device=device, cbs=at(event, lambda o: add_decay(o.model))) for _ in range(2))
+    ours.to_bf16().fit(1); exact.fit(1)
+    torch.testing.assert_close(ours.model.state_dict(), exact.model.state_dict(), rtol=0, atol=.02)

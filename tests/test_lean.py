@@ -1,5 +1,5 @@
 "`lean=`: it learns as fp32 does, and nothing else can tell"
-import pickle
+import gc, pickle
 from functools import partial
 
 import pytest
@@ -264,3 +264,49 @@ def test_gradient_checkpointing_and_a_gradient_penalty(mode):
             if not torch.is_grad_enabled(): return y
             return y + torch.autograd.grad(self.b(x := x.clone().requires_grad_()).sum(), x, create_graph=True)[0].square().mean()
     assert_moves_alike(partial(new, Net), partial(lean, mode=mode))
+
+
+USES = dict(transposed=lambda x, w: x @ w.T, cast=lambda x, w: nn.functional.linear(x, w.to(x.dtype)), einsum=lambda x, w: torch.einsum('bi,oi->bo', x, w))
+
+class Using(nn.Linear):
+    def __init__(self, use, size): super().__init__(size, size, bias=False); self.use = use
+    def forward(self, x): return self.use(x, self.weight)
+
+def swapping(x, w):
+    real = w.data
+    w.data = real.sign()/20
+    y, w.data = nn.functional.linear(x, w), real
+    return y
+
+@pytest.mark.parametrize('use', [*USES.values(), swapping, lambda x, w: x @ (w.t()*2)[:]], ids=[*USES, 'swapped', 'transposed and scaled'])
+def test_a_layer_that_handles_its_own_weight(use, mode):
+    def model(): return nn.Sequential(nn.Linear(8, 64), Using(use, 64), nn.Linear(64, 1))
+    assert_moves_alike(partial(new, model, opt_func=SGD), partial(lean, mode=mode))
+
+
+@pytest.mark.parametrize('use', USES)
+@pytest.mark.parametrize('frozen, limit', [(True, 2.5), (False, 8)])
+def test_such_a_layer_holds_no_copy(use, frozen, limit, cuda):
+    gc.collect()
+    before, held = torch.cuda.memory_allocated(), []
+    def model(): return nn.Sequential(nn.Linear(8, 256), *(Using(USES[use], 256).requires_grad_(not frozen) for _ in range(8)), nn.Linear(256, 1))
+    lean(new(model, bs=4, n=3, device=cuda)).fit(1, cbs=at('before_backward', lambda _: held.append(torch.cuda.memory_allocated() - before)))
+    assert held[-1] < limit*8*256**2
+
+
+def test_a_long_accumulation_is_unbiased():
+    def gradient(parts):
+        learn, found = new(lambda: nn.Sequential(nn.Linear(8, 128), nn.Linear(128, 1)), n=1, bs=1), []
+        learn.dls.train[:] = learn.dls.train*600
+        learn.to_bf16(lean=parts).fit(1, cbs=[GradientAccumulation(600), at('before_step', lambda o: found.append(o.model[0].weight.grad.float().clone()), 20)])
+        return found[-1]
+    assert (gradient(True) - (exact := gradient(False))).norm() < .03*exact.norm()
+
+
+def test_a_hook_on_a_weight_sees_fp32(silent):
+    def masked():
+        learn = new()
+        mask = (torch.rand(70, 160) > .5).float()
+        learn.model[2].weight.register_hook(lambda grad: grad*mask)
+        return learn
+    assert_moves_alike(masked, lean)

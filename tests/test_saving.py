@@ -104,7 +104,7 @@ def test_a_failed_export_loses_nothing():
     assert all(vars(learn)[k] is v for k, v in before.items())
 
 
-@pytest.mark.parametrize('version', [1])
+@pytest.mark.parametrize('version', [1, 2])
 def test_files_from_each_format_version(version):
     expected = torch.load(FIXTURES/f'v{version}-expected.pt')
     for learn in small_learner().load(FIXTURES/f'v{version}-checkpoint'), quiet(load_learner(FIXTURES/f'v{version}-export.pkl')):

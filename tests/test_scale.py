@@ -97,3 +97,24 @@ def test_an_optimizer_that_views_its_gradients_steps_once():
     with pytest.warns(UserWarning, match='reshape'): (ours := new()).to_channels_last(use_amp=False).fit(1)
     (exact := new()).fit(1)
     close(ours, exact, atol=1e-5)
+
+
+def test_a_stray_backward_pass_into_any_layer_gets_a_warning():
+    learn = make(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 1))).to_fp16(init_scale=256)
+    with pytest.warns(UserWarning, match='learn.scaler'): learn.fit(1, cbs=at('after_loss', lambda o: o.model[1].weight.norm().backward()))
+
+
+def test_a_callbacks_own_weights_get_a_warning():
+    class Head(Callback):
+        def before_fit(self): self.head = nn.Linear(1, 1)
+        def after_loss(self): self.learn.loss_grad = self.loss_grad + self.head(self.pred.detach()).mean()
+    with pytest.warns(UserWarning, match='weights of its own'): make(cbs=Head()).to_fp16(init_scale=256).fit(1)
+
+
+def test_parameters_replaced_in_mid_epoch_are_unscaled():
+    def swap(learn):
+        learn.model[3] = copy.deepcopy(learn.model[3])
+        learn.opt.param_lists[0][-2], learn.opt.param_lists[0][-1] = learn.model[3].parameters()
+    ours, exact = (make(opt_func=SGD, cbs=at('before_batch', swap, 20, batch=2)) for _ in range(2))
+    ours.to_fp16(init_scale=256).fit(1); exact.fit(1)
+    torch.testing.assert_close(ours.model.state_dict(), exact.model.state_dict(), rtol=0, atol=5e-3)

@@ -1,9 +1,10 @@
 "Using a model once it is trained: `amp_ctx`, checks while predicting, and exports"
-import os, subprocess, sys, threading
+import itertools, os, subprocess, sys, threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fastai.basics import Datasets, ItemGetter, load_learner
+from fastai.callback.hook import Hook
 from helpers import *
 from sick import *
 
@@ -102,13 +103,13 @@ def test_a_learner_that_only_predicts_is_repaired(device):
     with pytest.raises(FloatingPointError): predictions(hot().to_fp16(check='raise'), x.cpu())
 
 
-def test_a_coarse_prediction_is_found_without_targets():
+@pytest.mark.parametrize('size', [1, 2, 16])
+def test_a_coarse_prediction_is_found_without_targets(size):
     learn = make()
     learn.model[3].bias.data += 1000
     want = predictions(learn, x := inputs(learn))
-    with caught() as warned:
-        predictions(learn.to_bf16(), x[:1])  # One item cannot show it.
-        assert (predictions(learn, x) - want).std() < .05*want.std()
+    with caught() as warned: got = torch.cat([predictions(learn.to_bf16(), part) for part in x.split(size)])
+    assert (got - want).std() < .05*want.std()
     assert len(warned) == 1 and 'now keeps `3`' in warned[0]
 
 
@@ -129,8 +130,9 @@ def test_what_calls_for_another_check_and_what_does_not(mode, silent):
 def test_a_hook_collects_only_the_real_batches(silent):
     learn, features = make().to_bf16(), []
     learn.model[2].register_forward_hook(lambda m, x, y: features.append(y))
-    learn.get_preds(dl=learn.dls.valid)
-    assert len(features) == 2 and learn.amp_state['checks']['bf16']['verdict'] == 'safe'
+    others = []
+    with Hook(learn.model[0], lambda m, x, y, found=others: found.append(y)): learn.get_preds(dl=learn.dls.valid)
+    assert len(features) == len(others) == 2 and learn.amp_state['checks']['bf16']['verdict'] == 'safe'
 
 
 def exportable(model, classes=0):
@@ -185,7 +187,7 @@ def test_check_amp_on_an_export():
 
 def test_check_amp_on_other_data():
     learn = make().to_fp16()
-    assert learn.check_amp(verbose=False) and list(learn.check_amp(verbose=False, dl=[(x*1e6, y) for x, y in learn.dls.valid]).keep_fp32) == ['0']
+    assert learn.check_amp(verbose=False) and list(learn.check_amp(verbose=False, dl=[(x*1e6, y) for x, y in learn.dls.valid]).keep_fp32) == ['0', '3']
 
 
 class Cancels(nn.Module):
@@ -212,3 +214,53 @@ def test_a_half_export_that_moves_too_far_writes_nothing():
     assert open('export.pkl', 'rb').read() == old
     for bad in dict(tolerance=-1), dict(keep_fp32='nothing'), dict(dl=[]):
         with pytest.raises(ValueError): learn.export_half(**bad)
+
+
+def test_new_data_is_checked_before_it_is_predicted():
+    def trained():
+        learn, x = exportable(lambda: nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1)))
+        learn.to_fp16(init_scale=256).fit(1)
+        return learn, x
+    learn, x = trained()
+    with pytest.warns(UserWarning, match='now keeps `0`'): predictions(learn, x*2e4)
+    learn = trained()[0]
+    learn.export()
+    def is_checked(learn, dl):
+        calls = itertools.count()
+        with learn.model[0].register_forward_hook(lambda *_: (next(calls), None)[1]): learn.get_preds(dl=dl)
+        return next(calls) > len(dl)
+    new, served = learn.dls.test_dl(list(zip(x, x[:, :1]))), quiet(load_learner('export.pkl')).to_fp16()
+    passes = [is_checked(learn, dl) for dl in (learn.dls.valid, [(x,)], new, new)] + [is_checked(served, [(x,)]) for _ in range(2)]
+    assert passes == [False, False, True, False, True, False]
+
+
+def test_labelled_data_is_judged_as_it_would_be_predicted():
+    (learn := make(lambda: nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1))).to_fp16(init_scale=256)).fit(1)
+    x, y = learn.dls.valid[0]
+    assert list(learn.check_amp(verbose=False, dl=[(x*1e5, y)]).keep_fp32) == ['1'] and learn.check_amp(verbose=False, dl=[(x[:1], y[:1])])
+
+
+def test_a_model_that_casts_by_itself_keeps_its_16_bit_weights():
+    learn, x = exportable(lambda: nn.Sequential(Cast(torch.bfloat16), nn.Linear(8, 8).bfloat16().requires_grad_(False), Cast(torch.float32), nn.Linear(8, 1)))
+    learn.to_bf16().export()
+    assert_same(predictions(quiet(load_learner('export.pkl')), x), learn.model(x).detach())
+
+class Cast(nn.Module):
+    def __init__(self, dtype): super().__init__(); self.to_dtype = dtype
+    def forward(self, x): return x.to(self.to_dtype)
+
+
+def test_a_half_export_judges_each_column():
+    learn, x = exportable(Columns)
+    result = learn.export_half(dl=[(x,)], tolerance=10, verbose=False)
+    assert result.moved > .02
+
+class Columns(nn.Sequential):
+    def __init__(self): super().__init__(nn.Linear(8, 1), Cancels())
+    def forward(self, x): return torch.cat([self[0](x)*1e4, self[1](x)], 1)
+
+
+def test_the_weights_outlast_inference_mode():
+    learn = make(cnn).to_channels_last('bf16')
+    with torch.inference_mode(), learn.amp_ctx(): learn.model.eval()(inputs(learn))
+    assert not any(p.is_inference() for p in learn.model.parameters())

@@ -180,3 +180,24 @@ def test_a_loaded_export_is_plain_and_still_saves_its_record():
     loaded = load_learner('export.pkl')
     loaded.create_opt(); loaded.save('again')
     assert type(loaded) is Learner and torch.load('models/again.pth', weights_only=False)['opt']['fastamp'] == learn.amp_state
+
+
+def test_a_bad_batch_leaves_no_mark_in_queues_weights_or_callbacks():
+    class Net(nn.Sequential):
+        def __init__(self):
+            super().__init__(*mlp())
+            self.queue, self.rebound, self.rare = [0.]*500, *(nn.Parameter(torch.zeros(1), False) for _ in range(2))
+        def forward(self, x):
+            self.queue.append(float(x.mean())); self.queue.pop(0)
+            self.rebound = nn.Parameter(self.rebound + x.mean(), False)
+            if x.isnan().any(): self.rare.data += x.mean()
+            return super().forward(x)
+    class Centre(Callback):
+        centre = None
+        def before_fit(self): self.centre = torch.zeros(1)
+        def after_pred(self):
+            self.centre = self.centre.lerp(self.pred.detach().float().mean(), .1)
+            self.learn.pred = self.pred - self.centre
+    with caught(): (learn := spoil(make(Net, cbs=Centre()), 4).to_bf16()).fit(1)
+    assert learn.amp_report().skipped == 1 and np.isfinite(learn.model.queue).all()
+    assert_finite(learn)

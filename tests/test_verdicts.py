@@ -81,7 +81,7 @@ class WideOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad): return torch.linalg.solve(torch.eye(len(grad), device=grad.device, dtype=grad.dtype), grad)
 
-def put_row(x): return torch.zeros(x.shape, device=x.device).index_put((torch.tensor([0]),), x[:1])
+def put_row(x): return torch.zeros(x.shape, device=x.device).index_put_((torch.tensor([0]),), x[:1])
 
 
 @pytest.mark.parametrize('code', [put_row, WideOnly.apply, lambda x: x + torch.tensor(x.detach().cpu().numpy().mean())], ids=['forward', 'backward', 'numpy'])

@@ -21,24 +21,24 @@ from ..core.modes import AMPMode, is_16bit
 from ..core.tensors import widen
 from ..core.undo import Undo
 
-# %% ../../nbs/api/compute/03_scope.ipynb #4dff9a5f
+# %% ../../nbs/api/compute/03_scope.ipynb #b99c3bc3
 def narrow_weights(module:nn.Module) -> list[tuple[dict, str]]:
     "Where `module` and its children hold 16-bit weights, as a frozen base model may"
     return [(d, k) for m in module.modules() for d in (m._parameters, m._buffers) for k, t in d.items() if t is not None and is_16bit(t)]
 
 _widening = threading.RLock()  # Wide weights stand in for 16-bit ones in the module itself, so threads take turns.
 
-def call_fp32(forward:Callable, device_type:str, narrow:list[tuple[dict, str]], /, *args:Any, **kwargs:Any) -> Any:
-    "Call `forward` outside autocast, on widened arguments and weights"
-    undo: Any = Undo() if narrow else nullcontext()  # Dynamo can trace the second.
+def call_fp32(forward:Callable, device_type:str, narrow:nn.Module|None, /, *args:Any, **kwargs:Any) -> Any:
+    "Call `forward` outside autocast, on widened arguments, and with the weights of `narrow` widened"
+    undo: Any = nullcontext() if narrow is None else Undo()  # Dynamo can trace the second.
     with undo, torch.autocast(device_type, enabled=False):
-        if narrow: undo.enter(lambda: _widening)
-        for weights, name in narrow:
+        if narrow is not None: undo.enter(lambda: _widening)
+        for weights, name in () if narrow is None else narrow_weights(narrow):
             undo.append(partial(weights.__setitem__, name, weights[name]))
             weights[name] = weights[name].float()
         return forward(*widen(args), **widen(kwargs))
 
-# %% ../../nbs/api/compute/03_scope.ipynb #385b7400
+# %% ../../nbs/api/compute/03_scope.ipynb #a87b1b60
 def set_class(undo:Undo, thing:Any, cls:type) -> None:
     own = type(thing)
     undo.append(lambda: setattr(thing, '__class__', own) if type(thing) is cls else None)  # A lazy module may have changed class by itself.
@@ -55,7 +55,7 @@ def stand_in(cls:Any, *mixins:type, **methods:Any) -> type:
 @cache
 def _cast_class(cls:Any, device_type:str, is_narrow:bool, dtype:torch.dtype|None) -> type:
     def forward(self:nn.Module, *args:Any, **kwargs:Any) -> Any:
-        if dtype is None: return call_fp32(partial(cls.forward, self), device_type, narrow_weights(self) if is_narrow else [], *args, **kwargs)
+        if dtype is None: return call_fp32(partial(cls.forward, self), device_type, self if is_narrow else None, *args, **kwargs)
         with torch.autocast(device_type, dtype, torch.is_autocast_enabled(device_type)): return cls.forward(self, *args, **kwargs)
     forward.__signature__ = inspect.signature(cls.forward)  # type: ignore[attr-defined]
     return stand_in(cls, forward=forward)
@@ -63,14 +63,14 @@ def _cast_class(cls:Any, device_type:str, is_narrow:bool, dtype:torch.dtype|None
 def _cast(undo:Undo, module:Any, device_type:str, is_narrow:bool, dtype:torch.dtype|None=None) -> None:
     "Make `module` run in fp32, or under autocast to `dtype`"
     if 'forward' in vars(module) or isinstance(module, torch.jit.ScriptModule):  # Its class does not decide what runs.
-        if dtype is None: undo.shadow(module, forward=partial(call_fp32, module.forward, device_type, narrow_weights(module) if is_narrow else []))
+        if dtype is None: undo.shadow(module, forward=partial(call_fp32, module.forward, device_type, module if is_narrow else None))
     else: set_class(undo, module, _cast_class(module.__class__, device_type, is_narrow, dtype))
 
 def _with_children(module:nn.Module) -> list[nn.Module]:
     "A container's own `forward` may never be called, as when its parent loops over it"
     return [module, *(() if isinstance(module, torch.jit.ScriptModule) else (m for child in module.children() for m in _with_children(child)))]
 
-# %% ../../nbs/api/compute/03_scope.ipynb #5a0e3bb8
+# %% ../../nbs/api/compute/03_scope.ipynb #953526c5
 class Scope:
     "How `model` computes: in `mode` (`None` is fp32), except for the modules in `keep`, and the loss if it `keeps_loss`"
     def __init__(self, model:nn.Module, mode:AMPMode|None, keep:Iterable[nn.Module]=(), autocast_kwargs:dict|None=None, keeps_loss:bool=False):
@@ -78,8 +78,10 @@ class Scope:
         self.device, self.mode, self.autocast_kwargs = model_device(model), mode, autocast_kwargs or {}
         self.kernels = kernels(self.device, mode) if mode else 'native'
         self.scripted = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
-        if mode is None: keep = [model] if narrow_weights(model) else []
-        self.keep = {m: bool(narrow_weights(m)) for outer in keep for m in _with_children(outer)}
+        with Undo() as undo:
+            undo.enter(lambda: _widening)
+            if mode is None: keep = [model] if narrow_weights(model) else []
+            self.keep = {m: bool(narrow_weights(m)) for outer in keep for m in _with_children(outer)}
         # DataParallel's threads inherit whether autocast is on, and not its dtype.
         self.replicated = [m.module for m in model.modules() if isinstance(m, nn.DataParallel) and len(m.device_ids) > 1 and mode is AMPMode.BF16]
         if any(isinstance(m, torch.jit.ScriptModule) for m in self.replicated):
@@ -106,21 +108,21 @@ class Scope:
         for m, is_narrow in self.keep.items(): undo.share((id(m), None), partial(_cast, module=m, device_type=self.device.type, is_narrow=is_narrow))
         for m in self.replicated: undo.share((id(m), self.mode), partial(_cast, module=m, device_type=self.device.type, is_narrow=False, dtype=torch.bfloat16))
 
-# %% ../../nbs/api/compute/03_scope.ipynb #d071544d
+# %% ../../nbs/api/compute/03_scope.ipynb #7273b324
 class SafeBCE(TorchFunctionMode):
     "Run `binary_cross_entropy`, and so `BCELoss`, in fp32 outside autocast"
     def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
-        if func is F.binary_cross_entropy: return call_fp32(func, args[0].device.type, [], *args, **(kwargs or {}))
+        if func is F.binary_cross_entropy: return call_fp32(func, args[0].device.type, None, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
-# %% ../../nbs/api/compute/03_scope.ipynb #02c4f538
+# %% ../../nbs/api/compute/03_scope.ipynb #adb1e2d6
 def count_on_host(model:nn.Module, undo:Undo) -> None:
     if any(isinstance(m, (nn.DataParallel, nn.parallel.DistributedDataParallel)) for m in model.modules()): return  # They copy the buffers.
     norms = [m for m in model.modules() if type(m) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d) and m.num_batches_tracked is not None]
     counters = [t for m in norms if (t := m.get_buffer('num_batches_tracked')).is_cuda]
     if len({t.device for t in counters}) != 1: return
     def put_back(t:torch.Tensor, memory:torch.Tensor) -> None:
-        if t.is_cpu: t.data = memory.fill_(int(t))
-    for t, count in zip(counters, torch.stack(counters).tolist()):
+        if t.is_cpu: t.data = memory.copy_(t)
+    for t, count in zip(counters, torch.stack(counters).cpu()):
         undo.append(partial(put_back, t, t.data))
-        t.data = torch.tensor(count, dtype=t.dtype, device='cpu')
+        t.data = count.clone()

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['is_long', 'Rollback']
 
-# %% ../../nbs/api/core/10_rollback.ipynb #47a72dcb
+# %% ../../nbs/api/core/10_rollback.ipynb #f633f7a1
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -43,16 +43,17 @@ def _clone_on_write(t:Tensor) -> Tensor:
         with suppress(RuntimeError): return clone(t)
     return t.clone()
 
-# %% ../../nbs/api/core/10_rollback.ipynb #82d1b1eb
+# %% ../../nbs/api/core/10_rollback.ipynb #7efd4fea
 _written = WeakIdKeyDictionary()  # Weights that a forward pass has been seen to write to
 _batches = WeakIdKeyDictionary()  # How many batches each model has trained on
 
 class Rollback:
-    "What a forward pass may write to in `owners`: modules, and other objects that compute the loss"
-    def __init__(self, owners:list):
+    "What a forward pass may write to in `owners`: modules, and other objects that compute the loss. Of `holders`, only the tensors count."
+    def __init__(self, owners:list, holders:Sequence=()):
         self.modules = [m for m in owners if isinstance(m, nn.Module)]
         self.custom = [o for o in owners if not _runs_stock_code(o)]
         self.buffers = [m._buffers for m in self.modules if m._buffers]
+        self.holders = [*map(vars, holders), *(m._parameters for m in self.custom if isinstance(m, nn.Module) and type(m._parameters) is dict and m._parameters)]
         weights = list[Any](filter(holds_state, dict.fromkeys(p for m in self.modules for p in m._parameters.values())))
         self.written, self.others = [p for p in weights if p in _written], [p for p in weights if p not in _written]
         self.may_write = bool(self.custom) or any(m._forward_hooks or m._forward_pre_hooks for m in self.modules)
@@ -65,9 +66,12 @@ class Rollback:
         steps = self.steps = [partial(_reset, *pair) for pair in zip(self.custom, own)]
         held: list = [t for d in self.buffers for t in d.values()]
         steps += [partial(_rebind, d, dict(d.items())) for d in self.buffers]
+        for d in self.holders:
+            steps.append(partial(_rebind, d, tensors := {k: t for k, t in d.items() if isinstance(t, Tensor)}))
+            held += [t for t in tensors.values() if not t.requires_grad and (not isinstance(t, nn.Parameter) or holds_state(t) and t.numel() < 1024)]
         for x in reachable([v for attrs in own for v in attrs.values()], lambda x: not (isinstance(x, nn.Module) or is_long(x))):
             if isinstance(x, Tensor): held.append(x)
-            elif not is_long(x): steps += filter(None, [restorer(x)])
+            elif not is_long(x) or (x.size/16 if isinstance(x, np.ndarray) else len(x)) <= _SMALL: steps += filter(None, [restorer(x)])
             elif isinstance(x, list): steps.append(partial(x.__delitem__, slice(len(x), None)))
         if values: self._copy([*filter(holds_state, held), *self.written])
         return partial(_run, steps)
@@ -95,6 +99,7 @@ class Rollback:
         self.others = [other for other in self.others if other is not p]
         self._copy([p])
 
+# %% ../../nbs/api/core/10_rollback.ipynb #f6c2d26e
 def _rebind(buffers:Any, held:dict) -> None:
     for name, t in held.items(): buffers[name] = t
 

@@ -69,7 +69,7 @@ def floats(x:Any, objects:bool=False) -> list[Tensor]:
 
 def all_finite(x:Any) -> bool: return all(t.isfinite().all() for t in floats(x, objects=True))
 
-# %% ../../nbs/api/core/06_tensors.ipynb #462108fb
+# %% ../../nbs/api/core/06_tensors.ipynb #96d45a90
 def count_items(batch:Any) -> int: return next((len(t) for t in tensors_in(batch) if t.ndim and not t.is_nested), 0)
 
 def _is_one_for_each(x:Any, size:int, ragged:bool) -> bool:
@@ -79,7 +79,7 @@ def _is_one_for_each(x:Any, size:int, ragged:bool) -> bool:
 def pick_items(
     x:Any, # A batch, or a part of one
     size:int, # How many items it has
-    picked:range, # Places past the end start again.
+    picked:Sequence[int],
     time_first:bool=False, # Look for the items in a tensor's second dimension, before its first
     ragged:bool=False # Take a list of `size` things of one kind to have one for each item
 ) -> Any:
@@ -87,8 +87,8 @@ def pick_items(
     def pick(part:Any) -> Any: return pick_items(part, size, picked, time_first, ragged)
     if isinstance(x, Tensor):
         if (axis := next((d for d in ((1, 0) if time_first else (0,)) if d < x.ndim and x.shape[d] == size), None)) is None: return x
-        if picked.stop <= size: return x.narrow(axis, picked.start, len(picked))
-        return x.index_select(axis, torch.arange(picked.start, picked.stop, device=x.device) % size)
-    if _is_one_for_each(x, size, ragged): return type(x)(x[i % size] for i in picked)
+        if isinstance(picked, range): return x.narrow(axis, picked.start, len(picked))
+        return x.index_select(axis, torch.tensor(picked, device=x.device))
+    if _is_one_for_each(x, size, ragged): return type(x)(x[i] for i in picked)
     if type(x) in (list, tuple): return type(x)(map(pick, x))
     return {k: pick(v) for k, v in x.items()} if type(x) is dict else map_tensors(pick, x)

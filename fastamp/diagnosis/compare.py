@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FAR_OFF', 'NEAR_LIMIT', 'is_layer', 'can_rerun', 'Comparison', 'compared', 'retried']
 
-# %% ../../nbs/api/diagnosis/03_compare.ipynb #f79216b0
+# %% ../../nbs/api/diagnosis/03_compare.ipynb #fd479436
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 import torch
 from torch import Tensor, nn
-from ..compute.scope import Scope, call_fp32, narrow_weights
+from ..compute.scope import Scope, call_fp32
 from ..core.hardware import out_of_memory
 from ..core.modes import is_16bit
 from ..core.modules import is_stock
@@ -55,7 +55,7 @@ def can_rerun(m:nn.Module, args:Any) -> bool:
         return x is None or isinstance(x, (Tensor, str, int, float, torch.dtype, torch.device))
     return not isinstance(m, nn.SyncBatchNorm) and plain(args)
 
-# %% ../../nbs/api/diagnosis/03_compare.ipynb #5d1128d9
+# %% ../../nbs/api/diagnosis/03_compare.ipynb #18bfe2d1
 @dataclass
 class Comparison:
     "Calls to one layer. `trace` gets what is found."
@@ -75,7 +75,7 @@ class Comparison:
             if not is_stock(m): state.watch(undo)
             try:
                 args, kwargs = map_tensors(lambda t: t.float() if is_16bit(t) else t.clone(), (args, kwargs))
-                with context or nullcontext(): out = call_fp32(self.forward, device.type, narrow_weights(m), *args, **kwargs)
+                with context or nullcontext(): out = call_fp32(self.forward, device.type, m, *args, **kwargs)
                 return Digest.of(out), not all(map(torch.equal, rng, rng_state(device)))
             except Exception as e:  # Some layers cannot run this way, and go uncompared. The pass goes on, since other ranks may wait for it.
                 if out_of_memory(e): self.trace.error = e.with_traceback(None)
@@ -87,7 +87,7 @@ class Comparison:
         exact, is_random = self.in_fp32(some_args, {})
         return bool(exact and Digest.of(out).peak < limit/2 and (is_random or Digest.of(some_out).error(exact) < FAR_OFF/2))
 
-# %% ../../nbs/api/diagnosis/03_compare.ipynb #a9ba8b01
+# %% ../../nbs/api/diagnosis/03_compare.ipynb #2dacbdc5
 def compared(call:Comparison, args:tuple, kwargs:dict, handed:float) -> Any:
     "The layer's result, or its fp32 result where the two differ. `handed` is the peak of a weightless layer's input."
     assert call.scope.mode
@@ -108,9 +108,9 @@ def compared(call:Comparison, args:tuple, kwargs:dict, handed:float) -> Any:
         if (again := call.in_fp32(args, kwargs)[0]) is None or again.error(exact) > FAR_OFF/4: return out
     ideal, _ = call.in_fp32(args, kwargs, rounded := _Rounded(call.scope.mode.dtype))
     call.trace.mismatches.append(Mismatch(call.name, exact.peak, got.peak, error, (ideal or got).error(exact), rounded.largest))
-    return call_fp32(call.forward, call.scope.device.type, narrow_weights(m), *args, **kwargs)
+    return call_fp32(call.forward, call.scope.device.type, m, *args, **kwargs)
 
-# %% ../../nbs/api/diagnosis/03_compare.ipynb #b91efc16
+# %% ../../nbs/api/diagnosis/03_compare.ipynb #71564648
 def retried(func:Callable, device_type:str, args:tuple, kwargs:dict) -> tuple[Any, str|None]:
     "The result of an operation. If it is sound only in fp32, that result, and its 16-bit error (empty if it was merely not finite)."
     error = None
@@ -121,7 +121,7 @@ def retried(func:Callable, device_type:str, args:tuple, kwargs:dict) -> tuple[An
         if out_of_memory(e) or not any(map(is_16bit, floats((args, kwargs)))): raise
         error = e
     try:
-        exact = call_fp32(func, device_type, [], *args, **kwargs)
+        exact = call_fp32(func, device_type, None, *args, **kwargs)
         if exact is not None and all(Span.of(t).high < math.inf for t in floats(exact)): return exact, str(error or '')
     except RuntimeError as e:
         if out_of_memory(e): raise

@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['Verdict', 'diagnose']
 
-# %% ../../nbs/api/diagnosis/08_exam.ipynb #7684d7cb
+# %% ../../nbs/api/diagnosis/08_exam.ipynb #e152e3c1
 import gc, math
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
+from typing import Any
 import torch
 from ..core.hardware import out_of_memory
 from ..core.modes import AMPMode
 from ..core.modules import LOSS, is_inside
-from ..core.tensors import floats
+from ..core.tensors import count_items, floats, map_tensors
 from .compare import FAR_OFF, NEAR_LIMIT
 from .fidelity import Agreement, Gap, agreement, cures, explain, gaps, is_cured, jumps
 from .passes import Exam
-from .rules import FORWARD_RULES, Finding, backward_raises, coarse_output, gradients_lost, gradients_not_finite, loss_differs
+from .rules import FORWARD_RULES, Finding, backward_raises, coarse_output, fine_targets, gradients_lost, gradients_not_finite, loss_differs
 from .trace import Case, Layer, Trace
 from ..optim.scaler import MAX_SCALE, MIN_SCALE, START_SCALE, search_factor
 
@@ -59,10 +60,10 @@ def _forward_findings(exam:Exam, t:Trace, doubtful:Container[str]) -> list[Findi
     seen = exam.evidence(t, exam.exact() if exam.any(t.broken) else None)
     return next(filter(None, (list(rule(seen)) for rule in FORWARD_RULES)), [])
 
-# %% ../../nbs/api/diagnosis/08_exam.ipynb #48910465
+# %% ../../nbs/api/diagnosis/08_exam.ipynb #25adb77d
 class _Fidelity:
     "The case in fp32, for comparison. Where one activation would then set the peak of memory, it takes half the items."
-    def __init__(self, exam:Exam, t:Trace):
+    def __init__(self, exam:Exam, t:Trace, pred:Any):
         self.exam, self.case, self.judges = exam, exam.case, True
         self.exact: Trace|None = None
         if exam.any(2**16 < (largest := max(t.sizes, default=0)) and 4*largest > sum(t.sizes)): self.case = [*exam.case.halves(), exam.case][0]
@@ -72,6 +73,18 @@ class _Fidelity:
                 if out_of_memory(e): raise
             if exam.any(self.exact is None or self.exact.broken): self.exact, self.case = None, exam.case
             else: break
+        self.wanted = exam.case if t.loss is not None or not self.exact else self._stand_in(floats(self.exact.pred, objects=True))
+        found = (fine for _, fine in fine_targets(self.wanted, pred, exam.mode))
+        self.fine = next((fine for fine in found if t.loss is not None or fine.size > 16), None)
+
+    def _stand_in(self, pred:list) -> Case:
+        "With no targets, fp32's predictions stand in for them. A few large ones get their spread from scaled copies of the input."
+        others = []
+        if self.exam.any(count_items(self.case.inputs) < 4 and any(p.numel() < 4 and p.abs().max() > 16 for p in pred)):
+            for factor in -1, 0, .5:
+                inputs = map_tensors(lambda x: x*factor if x.is_floating_point() else x, self.case.inputs)  # noqa: B023
+                with suppress(Exception): others.append(floats(self.exam.run(None, case=replace(self.case, inputs=inputs), aside=True).pred, objects=True))
+        return replace(self.case, targets=pred, earlier=others)
 
     def low(self, t:Trace|None, also:Iterable[str]=()) -> Trace:
         return t if t and self.case is self.exam.case else self.exam.run(self.exam.mode, case=self.case, also=also, aside=True)
@@ -80,7 +93,7 @@ class _Fidelity:
         "`names`, less those that the cure does not need. `None` if they are no cure."
         def works(names:list[str]) -> bool:
             assert self.exact
-            again = gaps(self.low(None, names), self.exact)
+            again = gaps(self.low(None, names), self.exact, self.fine)
             return not self.exam.any(self.judges and not is_cured(gap, again))
         if not works(names): return None
         for name in names if 1 < len(names) <= 8 else ():
@@ -98,7 +111,7 @@ class _Fidelity:
                 fresh = dict.fromkeys(tuple(n for n in names if not exam.kept(n)) for names in candidates)
                 if cure := next(filter(None, (self.smallest(gap, list(names)) for names in fresh if names)), None):
                     return [Finding(kind, name, reason) for name in cure]
-                if gap.error > FAR_OFF and self.smallest(gap, ['']): return [Finding(kind, '', reason)]
+                if gap.is_grave and self.smallest(gap, ['']): return [Finding(kind, '', reason)]
         return []
 
 # %% ../../nbs/api/diagnosis/08_exam.ipynb #cb786062
@@ -133,22 +146,22 @@ def _shared(exam:Exam, findings:Iterable[Finding]) -> list[Finding]:
     for f in chain(*exam.case.ranks.gather(list(findings))): merged.setdefault((f.kind == 'fp32', f.module), f)
     return list(merged.values())
 
-# %% ../../nbs/api/diagnosis/08_exam.ipynb #1118cfcd
+# %% ../../nbs/api/diagnosis/08_exam.ipynb #5e7f1139
 def _round(exam:Exam, v:Verdict, fidelity:_Fidelity|None) -> tuple[list[Finding], _Fidelity|None]:
     t = exam.run(v.mode, START_SCALE if v.mode is AMPMode.FP16 else 1., compare=() if exam.calm else exam.modules)
     v.layers, v.scale, low, found = t.layers, 1., t, None
     findings = _shared(exam, _forward_findings(exam, t, ())) if not (exam.calm and exam.any(t.broken or t.slips)) else []
     if not exam.calm: t.pred = None
     else:
-        broken, t.pred = exam.any(t.broken or t.slips), t.pred if t.loss is None else None
-        if not broken and (fidelity := fidelity or _Fidelity(exam, t)).exact:
-            found = gaps(low := fidelity.low(t), fidelity.exact)
+        broken, shapes = exam.any(t.broken or t.slips), [p.new_empty(()).expand(p.shape) for p in floats(t.pred, objects=True)]
+        if t.loss is not None: t.pred = None
+        if not broken and (fidelity := fidelity or _Fidelity(exam, t, shapes)).exact:
+            found = gaps(low := fidelity.low(t), fidelity.exact, fidelity.fine)
             v.errors = v.errors or {gap.event.key[0]: gap.error for gap in found if gap.event.key[1] == 'out'}
         if exam.any(doubtful := _in_doubt(exam, t, found)): findings = _shared(exam, _forward_findings(exam, t, doubtful))
         if fidelity and found and not findings: findings = fidelity.findings(low, found)
-        if fidelity and fidelity.exact and not findings and t.loss is None:  # With no targets, fp32's predictions stand in for them.
-            seen = replace(exam.evidence(low), case=replace(exam.case, targets=floats(fidelity.exact.pred, objects=True)))
-            findings = _shared(exam, coarse_output(seen))
+        if fidelity and fidelity.exact and not findings and t.loss is None:
+            findings = _shared(exam, coarse_output(replace(exam.evidence(low), case=fidelity.wanted)))
     if not findings and exam.gradients: findings = _shared(exam, _gradient_findings(exam, v, t))
     elif not findings and exam.any(t.narrow_loss): findings = _shared(exam, loss_differs(exam.evidence(t), exam.run(v.mode, also=[LOSS], aside=True)))
     if fidelity and fidelity.exact and not findings: v.agreement = _agreement(fidelity, low, fidelity.exact)

@@ -53,7 +53,7 @@ def _calm_down(undo:Undo, m:nn.Module) -> None:
     if isinstance(m, (nn.MultiheadAttention, nn.RNNBase)): undo.shadow(m, dropout=0.)
     elif is_stock(m) and type(m).__name__.endswith(('Dropout', 'Dropout1d', 'Dropout2d', 'Dropout3d', 'RReLU')): undo.shadow(m, training=False)
 
-# %% ../../nbs/api/diagnosis/04_probe.ipynb #5938fffc
+# %% ../../nbs/api/diagnosis/04_probe.ipynb #b72dd3ba
 class _Noting:
     "Turns tensors into a trace's events"
     def __init__(self) -> None:
@@ -69,7 +69,8 @@ class _Noting:
 
     def note(self, name:str, side:str, x:Any, stored:Iterable=(), norm:nn.Module|None=None) -> Event:
         self.calls[name, side] += 1
-        with (private('_C.DisableTorchFunction') or nullcontext)():
+        with Undo() as undo:
+            undo.enter(private('_C.DisableTorchFunction') or nullcontext)
             measured = [*map(self._measured, tensors := floats(x))]
             channels = Channels.of(norm, tensors[0]) if norm is not None and tensors else None
             picks = [t for t in tensors_in([x, *stored]) if t.dtype in (torch.int64, torch.int32, torch.bool) and t.layout is torch.strided]
@@ -134,7 +135,7 @@ class _Watcher(_Noting, TorchFunctionMode):
             if self.scope.keeps_loss: torch.set_autocast_enabled(self.scope.device.type, False)
         return out
 
-# %% ../../nbs/api/diagnosis/04_probe.ipynb #b1bd532c
+# %% ../../nbs/api/diagnosis/04_probe.ipynb #8aa4cbae
 class Probe(_Watcher):
     "Until `undo` closes, `model` runs uncompiled in `mode`, and is watched"
     def __init__(self,
@@ -155,7 +156,7 @@ class Probe(_Watcher):
         self.scope.install(undo)
         if 'torch._dynamo' in sys.modules: undo.enter(torch.compiler.set_stance, 'force_eager')
         for name, m in modules.items():
-            forward = partial(call_fp32, m.forward, self.scope.device.type, []) if widens else m.forward
+            forward = partial(call_fp32, m.forward, self.scope.device.type, None) if widens else m.forward
             undo.shadow(m, forward=update_wrapper(partial(self.call, name, m, forward), m.forward, updated=()))
             if calm: _calm_down(undo, m)
             if widens: undo.shadow(m, **{k: Widening(vars(m)[k], self.origins) for k in ('_parameters', '_buffers')})
@@ -188,7 +189,11 @@ class Probe(_Watcher):
                 sizes[id(p)] = max(peak, Span.of(g).peak/scale), math.hypot(norm, g.norm())
         for p in {p for weights in self.weights.values() for p in weights}: self.undo.enter(p.register_post_accumulate_grad_hook, measure)
         t.scale = scale
-        with torch.autocast(self.scope.device.type, enabled=False): (self.loss.mean()*scale).backward()
+        with torch.autocast(self.scope.device.type, enabled=False), Undo() as undo:
+            total = self.loss.mean().as_subclass(Tensor)*scale
+            edge, one = torch.autograd.graph.get_gradient_edge(total), torch.ones_like(total)
+            if self.calm: undo.enter(lambda: self)  # Checkpointing reruns the forward pass. From an edge, unlike a tensor, the mode stays on.
+            torch.autograd.backward([edge], [one])
         for name, weights in self.weights.items():
             # A matrix's, if there is one: a bias may rightly get no gradient.
             if peaks := [(p.ndim > 1, sizes[id(p)][0]) for p in weights if id(p) in sizes]: t.weight_grads[name] = max(peaks)[1]

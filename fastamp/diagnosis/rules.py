@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['FORWARD_RULES', 'Finding', 'Evidence', 'also_in_fp32', 'unlike_fp32', 'raises', 'not_finite', 'near_the_limit',
-           'too_fine', 'batches_to_pool', 'pooled', 'coarse_output', 'loss_differs', 'backward_raises',
+           'too_fine', 'batches_to_pool', 'pooled', 'fine_targets', 'coarse_output', 'loss_differs', 'backward_raises',
            'gradients_not_finite', 'gradients_lost']
 
-# %% ../../nbs/api/diagnosis/06_rules.ipynb #45623634
+# %% ../../nbs/api/diagnosis/06_rules.ipynb #b922bc41
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 from ..core.modes import AMPMode, is_16bit
 from ..core.modules import LOSS, is_inside, label, named_modules
-from ..core.tensors import all_finite, count_items, floats
+from ..core.tensors import all_finite, count_items, floats, tensors_in
 from .compare import FAR_OFF, NEAR_LIMIT
+from .fidelity import Fine
 from .trace import Case, Event, Mismatch, Span, Trace, distance
 
 # %% ../../nbs/api/diagnosis/06_rules.ipynb #adb2036f
@@ -103,16 +104,15 @@ def near_the_limit(seen:Evidence) -> Iterator[Finding]:
                       f"{label(e.owner)} computes values up to {_number(peak)}, close to {seen.mode}'s limit of {_number(seen.limit)}")
         return
 
-# %% ../../nbs/api/diagnosis/06_rules.ipynb #cba2f2b9
-def too_fine(y:Tensor, mode:AMPMode) -> str|None:
+# %% ../../nbs/api/diagnosis/06_rules.ipynb #16d32821
+def too_fine(y:Tensor, mode:AMPMode) -> Fine|None:
     "Do the values `y`, or those of one of its columns, vary by less than four of the steps that `mode` has there?"
     y = y.detach().as_subclass(Tensor).float()
     if y.numel() < 4 or 0 <= y.min() and y.max() <= 1 and y.median() == 1: return None  # Too few, or labels
     columns = [c for c in y.T if c.abs().median() > 16] if y.ndim == 2 and len(y) >= 8 and y.shape[1] <= 64 else []
     for values in (y, *columns):
         size, spread = float(values.abs().median()), float(values.std())
-        if 0 < size < math.inf and 0 < spread < 4*(gap := torch.finfo(mode.dtype).eps*2**math.floor(math.log2(size))):
-            return f"the output moves in steps of {gap:.3g} in {mode}, too coarse for values near {size:.4g} that vary by {spread:.3g}"
+        if 0 < size < math.inf and 0 < spread < 4*(step := torch.finfo(mode.dtype).eps*2**math.floor(math.log2(size))): return Fine(size, spread, step)
     return None
 
 def batches_to_pool(targets:Any) -> int:
@@ -123,15 +123,21 @@ def pooled(batches:list) -> list[Tensor]:
     "The floating-point targets of several batches, joined"
     return [torch.cat([torch.atleast_1d(y).cpu() for y in ys if y.shape[1:] == ys[0].shape[1:]]) for ys in zip(*map(floats, batches))]
 
+def fine_targets(case:Case, pred:Any, mode:AMPMode) -> Iterator[tuple[Tensor, Fine]]:
+    "Each output that predicts values too fine for `mode`. It may give several for each, as quantiles do. Integers count only one to one."
+    for i, p in enumerate(floats(pred, objects=True)):
+        numbers = [y for y in tensors_in(case.targets) if y.dtype in (torch.int32, torch.int64) and y.numel() == p.numel()]
+        pairs = [*zip(floats(case.targets), pooled([case.targets, *case.earlier]))] or [(y, y) for y in numbers]
+        for y, more in pairs[i:i + 1]:
+            if not p.numel() % y.numel() and (fine := too_fine(more, mode)) and (p.numel() == y.numel() or fine.size > 16): yield p, fine
+
 def coarse_output(seen:Evidence) -> Iterator[Finding]:
-    case, head = seen.case, seen.trace.head
-    for p, y, more in zip(floats(seen.trace.pred, objects=True), floats(case.targets), pooled([case.targets, *case.earlier])):
-        rounded = p.numel() == y.numel() and (is_16bit(p) or p.any() and torch.equal(p, p.to(seen.mode.dtype).to(p.dtype)))
-        if rounded and (reason := too_fine(more, seen.mode)):
-            yield Finding('coarse', seen.blame(head or '', head), reason)
+    head, mode = seen.trace.head, seen.mode
+    for p, fine in fine_targets(seen.case, seen.trace.pred, mode):
+        if is_16bit(p) or p.any() and torch.equal(p, p.to(mode.dtype).to(p.dtype)):
+            yield Finding('coarse', seen.blame(head or '', head), f"the output moves in steps of {fine.step:.3g} in {mode}, too coarse for {fine}")
             return
 
-# %% ../../nbs/api/diagnosis/06_rules.ipynb #d9c02dec
 FORWARD_RULES = also_in_fp32, unlike_fp32, raises, not_finite, near_the_limit, coarse_output
 
 # %% ../../nbs/api/diagnosis/06_rules.ipynb #4699767f

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['stored_tensors', 'store_as', 'widen_on_load']
 
-# %% ../../nbs/api/learner/05_checkpoint.ipynb #679a6acd
+# %% ../../nbs/api/learner/05_checkpoint.ipynb #e9520078
 import shutil, tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from operator import methodcaller
@@ -21,6 +22,7 @@ from fastai.text.learner import TextLearner
 from fastai.torch_core import get_model, rank_distrib
 from fastcore.foundation import L
 from fastcore.xtras import join_path_file
+from ..compute.scope import call_fp32
 from ..core.modes import is_16bit
 from ..core.snapshot import restorer
 from ..core.tensors import floats
@@ -28,7 +30,7 @@ from ..core.undo import Undo, tidy
 from .grounds import doubt_verdicts, seen_by
 from .plugin import Plugin, overrides, relink
 from .record import forget_weights, readable, record_of
-from .trial import fit_device, is_distributed
+from .trial import fit_device, is_distributed, play_batch, protect_hooks, rehearse, shaping_cbs, start_trial, training_batches
 from ..optim.scaler import LossScaler
 from ..optim.strides import contiguous, is_channels_last, match_state, set_layout
 from ..optim.weights import Compact
@@ -81,7 +83,7 @@ def _load(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
     if 'amp_state' in vars(learn): match_state(learn.opt)
     return result
 
-# %% ../../nbs/api/learner/05_checkpoint.ipynb #08410134
+# %% ../../nbs/api/learner/05_checkpoint.ipynb #8f5f085a
 class _Widened:
     def __init__(self, values:Tensor): self.values = values
     def __reduce__(self) -> tuple: return methodcaller('float'), (self.values,)
@@ -97,11 +99,26 @@ def store_as(t:Tensor, dtype:torch.dtype, undo:Undo) -> None:
         return (nn.Parameter, (values, t.requires_grad), attrs or None) if isinstance(t, nn.Parameter) else values.__reduce__()
     if '__reduce_ex__' not in vars(t): undo.shadow(t, __reduce_ex__=reduce)
 
-def widen_on_load(model:nn.Module, undo:Undo) -> None:
-    for t in filter(is_16bit, stored_tensors(model)):
-        if type(t) in (Tensor, nn.Parameter, Compact): store_as(t, t.dtype, undo)
+def _needs_narrow_weights(learn:Learner) -> bool:
+    "Does it predict as it is, and not once it is widened? A model may cast its input to a fixed dtype."
+    def fails(widened:bool) -> bool:
+        with suppress(Exception), Undo() as undo:
+            start_trial(learn, undo)
+            protect_hooks(learn.model, undo)
+            undo.enter(torch.no_grad)
+            predict = partial(call_fp32, learn.model, fit_device(learn).type, learn.model if widened else None)
+            batch = next(training_batches(learn, 1))
+            rehearse(learn, shaping_cbs(learn), lambda: play_batch(learn, batch, lambda: predict(*learn.xb)), 'validate')
+            return False
+        return True
+    return fails(widened=True) and not fails(widened=False)
 
-# %% ../../nbs/api/learner/05_checkpoint.ipynb #036dd95c
+def widen_on_load(learn:Learner, undo:Undo) -> None:
+    narrow = [t for t in stored_tensors(learn.model) if is_16bit(t) and type(t) in (Tensor, nn.Parameter, Compact)]
+    if narrow and not _needs_narrow_weights(learn):
+        for t in narrow: store_as(t, t.dtype, undo)
+
+# %% ../../nbs/api/learner/05_checkpoint.ipynb #eb05a606
 @overrides('export', Learner)
 @tidy
 def _export(original:Callable, learn:Learner, fname:Any='export.pkl', *args:Any, **kwargs:Any) -> None:
@@ -113,6 +130,6 @@ def _export(original:Callable, learn:Learner, fname:Any='export.pkl', *args:Any,
         learn.cbs = L(cb for cb in learn.cbs if not isinstance(cb, Plugin))
         relink(learn)
         set_layout(learn.model, False)
-        widen_on_load(learn.model, undo)
+        widen_on_load(learn, undo)
         path = learn.path/fname
         _write_whole(path, lambda folder: original(folder/path.name, *args, **kwargs))

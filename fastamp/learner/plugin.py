@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['PRECISIONS', 'Plugin', 'plugins', 'in_lr_find', 'relink', 'precision_of', 'benched', 'is_foreign', 'foreign_listens',
-           'run_stage', 'Extended', 'extend', 'overrides']
+           'handlers', 'mentions', 'loss_shapers', 'sees_gradients', 'run_stage', 'Extended', 'extend', 'overrides']
 
-# %% ../../nbs/api/learner/01_plugin.ipynb #d9271450
+# %% ../../nbs/api/learner/01_plugin.ipynb #76de7541
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache, partial, wraps
@@ -21,6 +21,7 @@ from fastcore.foundation import L
 from ..compute.scope import stand_in
 from ..core.hardware import model_device
 from ..core.private import is_fastais
+from ..core.reading import read
 from ..core.undo import Undo, tidy
 
 # %% ../../nbs/api/learner/01_plugin.ipynb #6b74f38b
@@ -69,7 +70,7 @@ def benched(learn:Learner) -> list[Callback]:
     latest = precision_of(learn)
     return [cb for cb in rivals if cb is not latest and not (isinstance(cb, PRECISIONS[2]) and isinstance(latest, PRECISIONS[1]))]
 
-# %% ../../nbs/api/learner/01_plugin.ipynb #5a0db1f3
+# %% ../../nbs/api/learner/01_plugin.ipynb #cfb821db
 @cache
 def _has(cls:type, name:str) -> bool: return hasattr(cls, name)
 
@@ -94,11 +95,27 @@ def foreign_listens(learn:Learner, *names:str) -> bool:
     if any(_is_inherited(learn, name) for name in names): return True
     return any(name in cb.__dict__ or _may_answer(cb.__class__, name) for cb in learn.cbs.items if is_foreign(cb) for name in names)
 
+def handlers(cb:Callback, *names:str) -> list[Callable]:
+    "A user's functions for these events"
+    return [getattr(cb, name) for name in names if name in vars(cb) or hasattr(type(cb), name)] if is_foreign(cb) else []
+
+def mentions(cb:Callback, *names:str) -> set[str]: return read(*handlers(cb, *names))[0]
+
+def loss_shapers(learn:Learner) -> list[Callback]:
+    "The user's callbacks that change the prediction or the loss"
+    return [cb for cb in learn.cbs.items if not mentions(cb, 'after_pred', 'after_loss').isdisjoint(['pred=', 'loss_grad'])]
+
+def sees_gradients(learn:Learner) -> bool:
+    "Could a user's callback read or write them between a step and the next backward pass?"
+    names = [name for cb in learn.cbs.items for name in mentions(cb, 'before_batch', 'after_batch')]
+    return any('grad' in name for name in names) or foreign_listens(learn, 'after_pred', 'after_loss', 'before_backward')
+
 def _is_inherited(learn:Learner, name:str) -> bool:
     "Every callback inherits an event that the learner or the model has"
     model = learn.model
     return name in learn.__dict__ or name in model.__dict__ or _has(learn.__class__, name) or _has(model.__class__, name)
 
+# %% ../../nbs/api/learner/01_plugin.ipynb #21757b57
 _order = attrgetter('order')
 
 def _fire(learn:Learner, name:str) -> None:

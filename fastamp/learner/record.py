@@ -33,7 +33,7 @@ from ..optim.scaler import ScaleState
 from ..optim.strides import is_channels_last
 from ..optim.weights import form_of
 
-# %% ../../nbs/api/learner/02_record.ipynb #18973c81
+# %% ../../nbs/api/learner/02_record.ipynb #6072626e
 VERSION, FORMAT = '0.2.0', 2
 
 class Checked(TypedDict):
@@ -60,7 +60,7 @@ class Ran(TypedDict, total=False):
     lean: list[str]
     weights: str|None
     optimizer: str|None
-    versions: dict[str, str]
+    versions: list[str]  # Of this package, torch and fastai
     spared: dict[str, str]
 
 class History(TypedDict):
@@ -84,7 +84,7 @@ def new_record() -> Record:
     return Record(version=FORMAT, steps=0, skipped=0, streak=0, modes={}, lost=0., scaler={}, checks={}, ran={},
                   history=History(width=1, spans=[], repairs=[]))
 
-# %% ../../nbs/api/learner/02_record.ipynb #506fe890
+# %% ../../nbs/api/learner/02_record.ipynb #c7ab7a3a
 def _fits(x:Any, kind:Any) -> bool:
     "Is `x` of the declared type? A dict that may be empty has all its keys or none."
     origin, parts = get_origin(kind), get_args(kind)
@@ -100,7 +100,7 @@ def next_check(steps:int) -> int:
 def _from_version_1(old:dict) -> dict:
     new: dict = dict(due=next_check(old['steps']), outline=None, data=[])
     checks = {mode: entry | new | dict(agreement={}, spared={}) for mode, entry in old['checks'].items()}
-    ran = old['ran'] and old['ran'] | dict(agreement={}, lean=[], spared={}, weights=None, optimizer=None, versions={})
+    ran = old['ran'] and old['ran'] | dict(agreement={}, lean=[], spared={}, weights=None, optimizer=None, versions=[])
     return old | dict(version=2, checks=checks, ran=ran, modes={}, lost=0.)
 
 def _is_sound(record:Any) -> bool:
@@ -178,7 +178,7 @@ def forget_weights(record:Record) -> None:
     record['checks'].clear()
     record['ran'], record['lost'] = {}, 0.
 
-# %% ../../nbs/api/learner/02_record.ipynb #88714386
+# %% ../../nbs/api/learner/02_record.ipynb #13fd66e5
 def _formats(learn:Learner) -> tuple[str, str|None]:
     "How the weights and the optimizer's state are held, the largest share first"
     def name(t:Tensor) -> str: return {torch.float32: 'fp32', torch.bfloat16: 'bf16', torch.float16: 'fp16'}.get(t.dtype, str(t.dtype).removeprefix('torch.'))
@@ -196,7 +196,7 @@ def note_run(learn:Learner, mode:AMPMode|None, keep_fp32:dict|None=None, entry:C
     "Record how the learner's steps are running"
     device, layout = model_device(learn.model), 'channels_last' if is_channels_last(learn.model) else 'contiguous'
     weights, optimizer = _formats(learn)
-    versions = dict(fastamp=VERSION, torch=str(torch.__version__), fastai=fastai.__version__)
+    versions = [VERSION, str(torch.__version__), fastai.__version__]
     record_of(learn)['ran'] = Ran(mode=str(mode or 'fp32'), device=device_name(device), layout=layout,
                                   kernels=kernels(device, mode) if mode else 'native', keep_fp32=keep_fp32 or {},
                                   verdict=entry['verdict'] if entry else None, agreement=entry['agreement'] if entry and mode else {},

@@ -7,8 +7,7 @@ __all__ = ['shaping_cbs', 'is_distributed', 'in_trial', 'fit_device', 'state_own
            'start_trial', 'training_batches', 'given_batches', 'rehearse', 'has_targets', 'free_batch', 'play_batch',
            'present_case']
 
-# %% ../../nbs/api/learner/04_trial.ipynb #f7d44993
-import inspect
+# %% ../../nbs/api/learner/04_trial.ipynb #f9680953
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -29,16 +28,17 @@ from ..compute.scope import SafeBCE
 from ..core.hardware import model_device
 from ..core.modules import unwrap
 from ..core.ranks import Ranks
+from ..core.reading import read
 from ..core.rollback import is_long
 from ..core.snapshot import Snapshot, reachable, restorer
 from ..core.tensors import map_tensors, widen
 from ..core.undo import Undo
 from ..diagnosis.trace import Case
 from .grounds import seen_by
-from .plugin import Extended, PRECISIONS, Plugin, extend, relink, run_stage
+from .plugin import Extended, PRECISIONS, Plugin, extend, handlers, is_foreign, loss_shapers, relink, run_stage
 from .record import work_on_a_copy
 from ..optim.strides import match_state
-from ..optim.weights import Compact
+from ..optim.weights import Compact, widen_for_hooks
 
 # %% ../../nbs/api/learner/04_trial.ipynb #0fa415a2
 def shaping_cbs(learn:Learner) -> list[Callback]:
@@ -53,7 +53,7 @@ def shaping_cbs(learn:Learner) -> list[Callback]:
 def is_distributed(learn:Learner) -> bool: return 'distributed_trainer' in vars(learn)
 def in_trial(learn:Learner) -> bool: return '_in_trial' in vars(learn)
 
-# %% ../../nbs/api/learner/04_trial.ipynb #a6f220a1
+# %% ../../nbs/api/learner/04_trial.ipynb #5d82235e
 def fit_device(learn:Learner) -> torch.device:
     "Where a fit would put the model. Under `distrib_ctx` that is the rank's device, whatever `dls.device` says."
     if is_distributed(learn): device = getattr(getattr(learn.distributed_trainer, 'accelerator', None), 'device', default_device())
@@ -92,14 +92,15 @@ def _snapshot(learn:Learner, undo:Undo, device:torch.device, roots:list, copy_al
     undo.append(state.restore)
     return state
 
+# %% ../../nbs/api/learner/04_trial.ipynb #4bd7f482
+def _protect_named(functions:list, undo:Undo) -> None:
+    named = [x for x in read(*functions)[1] if not isinstance(x, (Learner, nn.Module, FunctionType))]
+    undo += filter(None, map(restorer, reachable([*named, *(getattr(x, '__dict__', None) for x in named)], _is_bookkeeping)))
+
 def protect_hooks(model:nn.Module, undo:Undo) -> None:
     "Once `undo` closes, the lists and dicts that the model's hooks name are as they were. Those often collect a prediction's features."
-    hooks = [h for m in model.modules() for h in (*m._forward_pre_hooks.values(), *m._forward_hooks.values()) if isinstance(h, FunctionType)]
-    named = [v for found in map(inspect.getclosurevars, hooks) for v in (*found.nonlocals.values(), *found.globals.values())]
-    attrs = [vars(v) for v in named if hasattr(v, '__dict__') and not (callable(v) or isinstance(v, ModuleType))]
-    undo += filter(None, map(restorer, reachable([*named, *attrs], _is_bookkeeping)))
+    _protect_named([hook for m in model.modules() for hook in (*m._forward_pre_hooks.values(), *m._forward_hooks.values())], undo)
 
-# %% ../../nbs/api/learner/04_trial.ipynb #d6f6e881
 def _with_inner(o:Any) -> list:
     "A loader, and the objects that decide its order"
     return [o, *(x for k in ('dl', 'sampler', 'batch_sampler', 'dataset') if (inner := getattr(o, '__dict__', {}).get(k)) is not None for x in _with_inner(inner))]
@@ -189,7 +190,7 @@ def _loss(learn:Learner, pred:Any, cbs:list[Callback]) -> Tensor:
     for cb in cbs: cb('after_loss')
     return learn.loss_grad
 
-# %% ../../nbs/api/learner/04_trial.ipynb #5c64a462
+# %% ../../nbs/api/learner/04_trial.ipynb #ed5ac3c2
 def present_case(
     learn:Learner,
     undo:Undo,
@@ -198,8 +199,11 @@ def present_case(
 ) -> Case:
     "The learner's present batch, to be run any number of times without a trace until `undo` closes"
     model, cbs = unwrap(learn.model), shaping_cbs(learn)
-    helpers = [cbs] if all_cbs else [[], [cb for cb in cbs if type(cb).__module__.startswith(('fastai.', 'fastamp.'))], cbs]
+    shapers = [cb for cb in loss_shapers(learn) if cb in cbs]
+    helpers = [cbs] if all_cbs else [[cb for cb in cbs if cb in shapers or ours and not is_foreign(cb)] for ours in (False, True)] + [cbs]
+    _protect_named([f for cb in shapers for f in handlers(cb, 'after_pred', 'after_loss')], undo)
     state = _snapshot(learn, undo, model_device(model), all_params(learn))
+    widen_for_hooks(all_params(learn), undo)
     def run(xb:Any, yb:Any) -> tuple[Any, Tensor|None]:
         learn.xb, learn.yb = xb, yb
         pred = model(*map_tensors(lambda t: t.clone(), xb))  # The model may write to its input.

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['PARTS', 'lean_parts', 'Lean']
 
-# %% ../../nbs/api/optim/09_lean.ipynb #931554e6
+# %% ../../nbs/api/optim/09_lean.ipynb #facd982e
+import math
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 import torch
 from torch import Tensor, nn
@@ -20,7 +22,7 @@ from .fused import Recipe, groups, is_plain, recipe_of
 from .moments import State, packed
 from .pieces import step_compact
 from .strides import is_dense
-from .weights import Compact, Weights, form_of
+from .weights import Compact, Weights, form_of, widen_for_hooks
 
 # %% ../../nbs/api/optim/09_lean.ipynb #6a680c04
 PARTS = 'weights', 'optimizer', 'activations'
@@ -99,7 +101,15 @@ class _Plan:
         names = dict(weights='the weights' if is_plain(self.opt) else "the weights' copies", optimizer="the optimizer's state", activations='the activations')
         return f"{' and '.join(names[part] for part in self.parts) or 'nothing'}, but {'; and '.join(lost)}" if lost else ''
 
-# %% ../../nbs/api/optim/09_lean.ipynb #4112e612
+# %% ../../nbs/api/optim/09_lean.ipynb #acdf5ecb
+def _add_with_dither(p:Tensor, count:int, grad:Tensor) -> Tensor|None:
+    "Rounded to the nearest, a bf16 sum stops growing once it is 256 times its terms"
+    if p.grad is None or p.grad.is_sparse or grad.is_sparse: return None
+    total = p.grad.float().add_(grad).nan_to_num_(math.nan, math.inf, -math.inf)
+    p.grad.zero_()
+    total.view(torch.int32).add_(int(2**16*(count*.6180339887 % 1))).bitwise_and_(-2**16)
+    return total.to(grad.dtype)
+
 class Lean(_Plan):
     "The compact forms of one fit"
     saver: Saver|None = None
@@ -110,6 +120,11 @@ class Lean(_Plan):
 
     def start_loss(self) -> None:
         if self.saver: self.saver.pause()
+
+    def start_backward(self, undo:Undo, piled:int) -> None:
+        "Until `undo` closes, hooks work as on ordinary weights, and a sum of many `piled` batches does not stall"
+        widen_for_hooks(params := [p for p in self.weights.params.values() if isinstance(form_of(p), Split) and p.requires_grad], undo)
+        for p in params if piled >= 8 else (): undo.enter(p.register_hook, partial(_add_with_dither, p, piled))
 
     def take_steps(self, undo:Undo, count:int) -> None:
         "Until `undo` closes, the optimizer's `step` covers what is compact"

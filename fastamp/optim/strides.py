@@ -39,7 +39,7 @@ def can_be_channels_last(model:nn.Module) -> bool: return any(map(_has_layouts, 
 def is_channels_last(model:nn.Module) -> bool:
     return any(_template(p, True).stride() == p.stride() != _template(p, False).stride() for p in model.parameters() if _has_layouts(p))
 
-# %% ../../nbs/api/optim/01_strides.ipynb #45b01955
+# %% ../../nbs/api/optim/01_strides.ipynb #f6e19a5e
 def match_state(opt:Any) -> None:
     "Give the optimizer's state the device and strides of its parameters. Fused kernels are silently wrong otherwise."
     while opt is not None:
@@ -54,6 +54,7 @@ def _contiguous_input(self, args:tuple[Tensor]) -> tuple[Tensor]:  # type: ignor
     "A hook, with the signature that TorchScript demands"
     return (args[0].contiguous(),) if len(args) else args
 
+@torch.inference_mode(False)
 def set_layout(model:nn.Module, channels_last:bool, opt:Any=None) -> None:
     "Switch `model` and `opt` to a layout. fastai's layers that call `.view` get contiguous input while it is channels-last."
     for t in filter(_has_layouts, (*model.parameters(), *(() if channels_last else model.buffers()))):

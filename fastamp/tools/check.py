@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AMPCheck']
 
-# %% ../../nbs/api/tools/02_check.ipynb #c6d9ceac
+# %% ../../nbs/api/tools/02_check.ipynb #399735a4
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -16,6 +16,7 @@ from ..core.hardware import device_name, model_device, require
 from ..core.modes import AMPMode
 from ..core.modules import label
 from ..core.ranks import Ranks
+from ..core.tensors import count_items
 from ..core.undo import Undo, tidy
 from ..diagnosis.exam import Verdict
 from ..diagnosis.fidelity import Agreement, in_words
@@ -74,7 +75,7 @@ def examine(repairs:Repairs, batch:Any, ranks:Ranks, more:Iterator|None=None, tr
     if not verdicts: raise RuntimeError("A callback cancelled the first training batch, so there was nothing to check. Remove it for this call.")
     return verdicts[0]
 
-# %% ../../nbs/api/tools/02_check.ipynb #7dceab3c
+# %% ../../nbs/api/tools/02_check.ipynb #f12e69c1
 @patch
 @tidy
 def check_amp(self:Learner,
@@ -91,8 +92,13 @@ def check_amp(self:Learner,
         review_grounds(self, training=False)
         batches = training_batches(self, 17) if dl is None else given_batches(dl, 17)
         first = next(batches)
-        training = dl is None or has_targets(self, first) and len(self.dls.train) > 0
-        if not training: protect_hooks(self.model, undo)
-        result = AMPCheck(examine(repairs, first, Ranks.world() if is_distributed(self) else Ranks(), batches, training), repairs)
+        more = [*islice(batches, batches_to_pool(self.yb) if has_targets(self, first) else 0)]
+        ranks, verdict = Ranks.world() if is_distributed(self) else Ranks(), None
+        if dl is not None:
+            protect_hooks(self.model, undo)
+            verdict = examine(repairs, first, ranks, iter(more), training=False)
+        if not verdict or not verdict.findings and len(self.dls.train) and not ranks.any(not has_targets(self, first) or count_items(first) < 2):
+            verdict = examine(repairs, first, ranks, iter(more))
+        result = AMPCheck(verdict, repairs)
     if verbose: result._table.show()
     return result

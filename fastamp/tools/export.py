@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['HalfExport']
 
-# %% ../../nbs/api/tools/10_export.ipynb #e7f07fbd
+# %% ../../nbs/api/tools/10_export.ipynb #67079025
 import math
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 import numpy as np, torch
@@ -18,7 +19,7 @@ from ..compute.scope import Scope
 from ..core.display import in_units
 from ..core.modes import AMPMode
 from ..core.modules import LOSS, is_inside, label, named_modules, resolve
-from ..core.tensors import count_items, floats
+from ..core.tensors import count_items, floats, tensors_in
 from ..core.undo import Undo, tidy
 from ..diagnosis.fidelity import answers
 from ..diagnosis.trace import sample
@@ -38,7 +39,12 @@ def _to_halve(learn:Learner, kept:list[str]) -> dict[Tensor, torch.dtype]:
     return {p: _closer(p.detach()) for p in floats([*learn.model.parameters()])
             if type(p) in (nn.Parameter, Compact) and p.dtype is torch.float32 and p.ndim > 1 and id(p) not in whole}
 
-# %% ../../nbs/api/tools/10_export.ipynb #c682b0e5
+# %% ../../nbs/api/tools/10_export.ipynb #20dca951
+def _columns(pred:Tensor, targets:Any) -> Sequence[Tensor]:
+    "A regression's columns may differ in scale, so each is judged alone"
+    are_labels = any(not y.is_floating_point() or bool(((y == 0) | (y == 1)).all()) for y in tensors_in(targets))
+    return [pred] if are_labels or pred.ndim != 2 or pred.shape[1] > 16 else pred.unbind(1)
+
 class _Seen(NamedTuple):
     items: int
     outputs: list[np.ndarray]  # A sample of each output, over all batches
@@ -51,7 +57,7 @@ def _predict(learn:Learner, batches:list, halved:dict[Tensor, torch.dtype]) -> _
         learn.pred = learn.model(*learn.xb)
         learn('after_pred')
         items.append(count_items(learn.xb))
-        outputs.append([sample(t) for t in floats(learn.pred, objects=True) if t.ndim])
+        outputs.append([sample(part) for t in floats(learn.pred, objects=True) if t.ndim for part in _columns(t, batches[0][len(learn.xb):])])
         chosen.append(answers(learn.pred, learn.yb))
     def play() -> None:
         for batch in batches: play_batch(learn, batch, work)
@@ -72,7 +78,7 @@ def _moved(exact:np.ndarray, rough:np.ndarray) -> float:
     if not len(exact): return math.inf
     return float(np.nan_to_num(np.sqrt(np.mean((rough - exact)**2))/(exact.std() or np.abs(exact).max() or 1), nan=math.inf, posinf=math.inf))
 
-# %% ../../nbs/api/tools/10_export.ipynb #3bdc1997
+# %% ../../nbs/api/tools/10_export.ipynb #1aa55e6c
 class HalfExport(NamedTuple):
     "The result of `export_half`"
     items: int
@@ -82,7 +88,7 @@ class HalfExport(NamedTuple):
     keep_fp32: list[str]
 
     def __str__(self) -> str:
-        return f"On {self.items} items the predictions moved by {self.moved:.2%} of their spread, and {self.changed} of {self.predictions} changed."
+        return f"On {self.items} item{'s'*(self.items != 1)} the predictions moved by {self.moved:.2%} of their spread, and {self.changed} of {self.predictions} changed."
 
 def _compare(learn:Learner, batches:list, exact:_Seen, halved:dict, kept:list[str]) -> HalfExport:
     rough = _predict(learn, batches, halved)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reading', 'readings', 'other_size', 'find_reading']
 
-# %% ../../nbs/api/tools/06_growth.ipynb #ce8cb093
+# %% ../../nbs/api/tools/06_growth.ipynb #c194c04c
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 import torch
@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from fastai.learner import Learner
 from ..core.display import one_line
 from ..core.hardware import out_of_memory
-from ..core.tensors import map_tensors, pick_items, tensors_in
+from ..core.tensors import floats, map_tensors, pick_items, tensors_in
 from ..core.undo import Undo
 from ..learner.trial import free_batch, play_batch
 
-# %% ../../nbs/api/tools/06_growth.ipynb #61127b18
+# %% ../../nbs/api/tools/06_growth.ipynb #a2c7d4a0
 class Reading(NamedTuple):
     "One way to find the items of `batch`"
     batch: Any
@@ -25,10 +25,16 @@ class Reading(NamedTuple):
     time_first: bool
     ragged: bool
 
+    def picked(self, places:list[int]) -> tuple:
+        "A batch of these items, all in memory of their own"
+        parts = tuple(pick_items(part, self.size, places, self.time_first, self.ragged) for part in self.batch)
+        return map_tensors(Tensor.clone, parts) if self.ragged else parts
+
     def resized(self, n:int) -> tuple:
-        "A batch of `n` items, all in memory of their own"
-        parts = tuple(pick_items(part, self.size, range(n), self.time_first, self.ragged) for part in self.batch)
-        return map_tensors(lambda t: t.clone(memory_format=torch.contiguous_format) if self.time_first else t.clone(), parts) if n <= self.size or self.ragged else parts
+        "A batch of `n` items, in their own order. The largest are taken first."
+        def extent(i:int) -> int: return -sum(t.numel() for t in tensors_in(pick_items(self.batch[0], self.size, range(i, i + 1), self.time_first, self.ragged)))
+        order = sorted(range(self.size), key=extent)
+        return self.picked(sorted(order[i % self.size] for i in range(n)))
 
 def _sizes(x:Any) -> list[int]:
     "The numbers of items that `x` could have, the likeliest first"
@@ -55,7 +61,7 @@ def readings(batch:Any, told:int|None) -> Iterator[Reading]:
 
 def other_size(size:int) -> int: return 2 if size == 3 else 3
 
-# %% ../../nbs/api/tools/06_growth.ipynb #1b42e965
+# %% ../../nbs/api/tools/06_growth.ipynb #bde17f00
 def _look(learn:Learner, batch:Any) -> tuple[list, set[int]]:
     "Take a step. Returns the shapes of the prediction, and the batch sizes that time-first layers saw."
     seen = set[int]()
@@ -73,14 +79,30 @@ def _objection(learn:Learner, reading:Reading) -> str|None:
     if any(shape.numel() > 1 for shape in pred): return "the prediction did not grow" if pred == next_pred else None
     return "the targets did not grow" if _extent(reading.resized(2)[-1]) == _extent(reading.resized(3)[-1]) and pred == next_pred else None
 
+def _is_in_any_order(learn:Learner, reading:Reading) -> bool:
+    "Items can change places, and steps in time cannot"
+    def values(places:list[int]) -> Tensor:
+        play_batch(learn, reading.picked(places), lambda: setattr(learn, 'pred', learn.model(*learn.xb)))
+        return torch.cat([t.as_subclass(Tensor).flatten().float() for t in floats(learn.pred, objects=True)]).sort().values
+    with Undo() as undo, torch.no_grad():
+        undo.append(lambda: free_batch(learn))
+        for m in learn.model.modules(): undo.set(m, 'training', False)
+        a, b = values([0, 0, reading.size - 1]), values([reading.size - 1, 0, 0])
+        return bool((a - b).norm() <= .01*(a - a.mean()).norm())
+
 def find_reading(learn:Learner, batch:Any, rehearsed:Callable[[Callable], Any]) -> Reading:
-    "The first reading that the model accepts. `rehearsed` runs a function in a rehearsal."
-    why, dl = None, learn.dls.train
+    "The likeliest reading that the model accepts. `rehearsed` runs a function in a rehearsal."
+    why, accepted, dl = None, [], learn.dls.train
     for reading in readings(batch, getattr(dl, 'bs', None) or getattr(dl, 'batch_size', None)):
         try: objection = rehearsed(lambda: _objection(learn, reading))  # noqa: B023
         except Exception as e: objection = None if out_of_memory(e) else f'the step raised {one_line(e)}'
-        if objection is None: return reading
-        why = why or f"Taken as {reading.size} items and resized, {objection}"
+        why = why or objection and f"Taken as {reading.size} items and resized, {objection}"
+        if objection: continue
+        accepted.append(reading)
+        try:
+            if rehearsed(lambda: _is_in_any_order(learn, reading)): return reading  # noqa: B023
+        except Exception: break  # It cannot be told, as when the items must be sorted.
+    if accepted: return accepted[0]
     rehearsed(lambda: _look(learn, batch))  # An error here is the user's own.
     raise ValueError(f"`bs_find` cannot tell how to grow this batch. {why or 'Its input has no dimension or list that counts the items'}. "
                      "It needs tensors with the items in their first or second dimension, or lists with one entry for each item.")

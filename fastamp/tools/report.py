@@ -15,7 +15,7 @@ from ..diagnosis.fidelity import Agreement, in_words
 from ..diagnosis.plots import plot_history
 from ..learner.record import Record, record_of
 
-# %% ../../nbs/api/tools/08_report.ipynb #9f5e629c
+# %% ../../nbs/api/tools/08_report.ipynb #e04aca13
 class AMPReport:
     "The result of `amp_report`"
     def __init__(self, record:Record):
@@ -24,7 +24,8 @@ class AMPReport:
         self.steps, self.skipped, self.keep_fp32 = record['steps'], record['skipped'], ran.get('keep_fp32', {})
         self.loss_scale = record['scaler'].get('scale') if self.amp_mode == 'fp16' else None
         self.lean, self.spared = ran.get('lean', []), ran.get('spared', {})
-        self.weights, self.optimizer, self.versions = ran.get('weights'), ran.get('optimizer'), ran.get('versions', {})
+        self.weights, self.optimizer = ran.get('weights'), ran.get('optimizer')
+        self.versions = dict(zip(('fastamp', 'torch', 'fastai'), ran.get('versions', [])))
         self.modes = record['modes'] | ({'not recorded': unknown} if (unknown := self.steps - sum(record['modes'].values())) else {})
         if (lost := record['lost']/max(self.steps - self.skipped, 1)) > .5:
             self.check = f"unsafe: the 16-bit weights lost about {lost:.0%} of their updates to rounding. Pass `lean=True`, or call `learn.model.float()`."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Footprint', 'held', 'keeps_gradients', 'footprint']
 
-# %% ../../nbs/api/training/08_footprint.ipynb #0a9e5ff5
+# %% ../../nbs/api/training/08_footprint.ipynb #47e9402c
 from collections.abc import Callable
 from typing import Any, NamedTuple
 import torch
@@ -13,13 +13,13 @@ from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
 from ..compute.memory import peak_bytes
 from ..core.tensors import tensors_in
-from ..learner.plugin import foreign_listens
+from ..learner.plugin import sees_gradients
 from ..learner.trial import all_params
 from ..optim.moments import Codes, State
 from ..optim.weights import form_of
 from .guard import guard_of
 
-# %% ../../nbs/api/training/08_footprint.ipynb #21a06bef
+# %% ../../nbs/api/training/08_footprint.ipynb #392695c5
 class Footprint(NamedTuple):
     "Bytes on the device"
     weights: int  # With the buffers
@@ -41,7 +41,7 @@ def held(learn:Learner, device:torch.device) -> Footprint:
 
 def keeps_gradients(learn:Learner) -> bool:
     "Would a fit hold the gradients during the forward pass, for a callback that a trial leaves out?"
-    return any(isinstance(cb, GradientAccumulation) for cb in learn.cbs) or foreign_listens(learn, 'after_pred', 'after_loss', 'before_backward')
+    return any(isinstance(cb, GradientAccumulation) for cb in learn.cbs) or sees_gradients(learn)
 
 def footprint(learn:Learner, device:torch.device, step:Callable[[], Any], with_gradients:bool) -> Footprint:
     "Measure `step`, in a rehearsal that has taken one before"

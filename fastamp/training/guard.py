@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['guard_of', 'BatchGuard']
 
-# %% ../../nbs/api/training/05_guard.ipynb #a33d4da1
+# %% ../../nbs/api/training/05_guard.ipynb #a79bba2e
 import math
 from collections.abc import Callable
 from traceback import clear_frames
 from typing import Any
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
-from fastai.callback.core import CancelBatchException, CancelStepException, TrainEvalCallback
+from fastai.callback.core import Callback, CancelBatchException, CancelStepException, TrainEvalCallback
 from fastai.learner import Learner
 from fastcore.basics import patch
 from ..compute.kernels import guarded
@@ -23,7 +23,7 @@ from ..core.ranks import Ranks
 from ..core.snapshot import chance, holds_state
 from ..core.undo import Undo
 from ..learner.grounds import remember
-from ..learner.plugin import Plugin, in_lr_find, is_foreign, precision_of
+from ..learner.plugin import Plugin, in_lr_find, is_foreign, mentions, precision_of
 from ..learner.record import count_repairs, count_step, note_check, note_run, record_of, work_on_a_copy
 from ..learner.trial import free_batch, is_distributed
 from ..optim.fused import fuse, is_fused
@@ -173,20 +173,24 @@ class BatchGuard(_Epochs):
             self._begin_again()
             self._inside_batch(work)
 
-# %% ../../nbs/api/training/05_guard.ipynb #29411bf3
+# %% ../../nbs/api/training/05_guard.ipynb #2881e2c7
 def _watch_for_stray_backward(run:Run, undo:Undo) -> None:
     "A callback written for fp32 may run a backward pass of its own, as SAM does"
     def arrived(p:Tensor) -> None: run.stray_backward |= run.scaler.is_enabled() and not (run.scaler.expecting or run.scaler.unscaled)
     if run.repairs.mode is not AMPMode.FP16: return
-    if not any(map(is_foreign, run.learn.cbs)): return
+    if not (theirs := [*filter(is_foreign, run.learn.cbs)]): return
+    names = {name for cb in theirs for name in mentions(cb, *Callback._methods)}
     trainable = [p for p in run.params if p.requires_grad and holds_state(p)]
-    for p in trainable[:1] + trainable[-1:]: undo.enter(p.register_post_accumulate_grad_hook, arrived)
+    for p in trainable if 'backward' in names else trainable[:1] + trainable[-1:]: undo.enter(p.register_post_accumulate_grad_hook, arrived)
+    owned = {p for cb in theirs for v in vars(cb).values() for p in (v.parameters() if isinstance(v, nn.Module) else [v]*isinstance(v, nn.Parameter))}
+    for p in owned - {*run.params} if 'scaler' not in names else ():
+        if p.requires_grad and holds_state(p): undo.enter(p.register_post_accumulate_grad_hook, lambda _: setattr(run, 'stray_weights', run.scaler.expecting))
 
 def _fuse(run:Run) -> None:
     "A user's callback may expect the zeroed gradients that fastai keeps, or write to them"
     learn, zeros = run.learn, run.zeros
     fuse(learn.opt, run.batch.scope, zeros)
-    all_along = run.is_watched('after_pred', 'after_loss', 'before_backward') or not (run.in_epoch and is_fused(learn.opt))
+    all_along = run.are_gradients_seen() or not (run.in_epoch and is_fused(learn.opt))
     zeros.visible = all_along or run.is_watched('after_batch')
     if all_along: zeros.fill()
     else: zeros.release()

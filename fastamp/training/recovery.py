@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Recovery', 'review_training', 'review_validation', 'review_error', 'review_epoch', 'review_fit']
 
-# %% ../../nbs/api/training/04_recovery.ipynb #d9ee2c02
+# %% ../../nbs/api/training/04_recovery.ipynb #5a330dea
 from collections import Counter
+from traceback import walk_tb
 from typing import Any
 from torch import nn
 from fastai.callback.core import CancelFitException
@@ -18,7 +19,7 @@ from ..core.ranks import Ranks
 from ..core.tensors import all_finite, count_items
 from ..core.undo import Undo
 from ..diagnosis.rules import batches_to_pool, pooled, too_fine
-from ..learner.grounds import data_sizes, other_data, other_weights
+from ..learner.grounds import data_sizes, other_data, other_inputs, other_weights, remember_inputs
 from ..learner.plugin import in_lr_find
 from ..learner.record import set_streak
 from ..learner.trial import is_distributed, protect_hooks
@@ -55,7 +56,7 @@ class _Rations:
             return self.with_bad_data[training] % 64 == 1
         return self.credit[training] >= (-2 if training and self.bad_losses == 2 else 1)
 
-# %% ../../nbs/api/training/04_recovery.ipynb #4dbd90ce
+# %% ../../nbs/api/training/04_recovery.ipynb #db3bd823
 class _Checks(_Rations):
     "The checks that come before a batch"
     def check_is_due(self) -> bool:
@@ -78,7 +79,7 @@ class _Checks(_Rations):
         if not (first and repairs.check and self.run.autocast_kwargs.get('enabled', True)): return False
         items = repairs.entry['agreement'].get('items', 16) if repairs.entry['trainable'] < 0 else 16
         thin = items < 16 and count_items(self.learn.xb) >= 4*items > 0
-        return self.ranks().any(thin or not repairs.is_checked(training=False) or other_weights(self.learn))
+        return self.ranks().any(thin or not repairs.is_checked(training=False) or other_weights(self.learn) or other_inputs(self.learn, repairs.entry['data']))
 
     def check(self) -> None:
         "Check the present batch: forward and backward if it trains, and else forward only"
@@ -86,6 +87,7 @@ class _Checks(_Rations):
         self.tries, self.failure, run.planned_for = self.tries + 1, '', ()
         self.warned.add('fallback')
         repairs.note(due=0)
+        if not training: remember_inputs(self.learn)
         if any(map(nn.parameter.is_lazy, self.learn.model.parameters())): return
         try:
             with Undo() as undo:
@@ -102,15 +104,15 @@ class _Checks(_Rations):
         if not pooling and not verdict.fatal: self.to_pool = max(run.ranks.gather(batches_to_pool(self.learn.yb)))
         if verdict.scale > START_SCALE and run.scaler.automatic and not run.scaler.scaled: run.scaler.update(verdict.scale)
 
-# %% ../../nbs/api/training/04_recovery.ipynb #213b56b7
+# %% ../../nbs/api/training/04_recovery.ipynb #6b952cc2
 class Recovery(_Checks):
     "Decides when a run's batch is examined"
-    def replay(self, ranks:Ranks, gradients:bool=False, urgent:bool=False) -> tuple[bool, str]:
+    def replay(self, ranks:Ranks, gradients:bool=False, urgent:bool=False, all_cbs:bool=False) -> tuple[bool, str]:
         "Look into the present batch, which went wrong. Returns whether something was repaired, and else any explanation."
         run, repairs = self.run, self.repairs
         if not repairs.check or in_lr_find(self.learn) or not (self.may_replay(ranks) or urgent): return False, ''
         self.credit[run.batch.training] -= 1
-        try: verdict = repairs.examine(ranks, gradients, chance_then=run.batch.chance)
+        try: verdict = repairs.examine(ranks, gradients, all_cbs, chance_then=run.batch.chance)
         except Exception as e: return False, f'A replay could not run: {one_line(e)} '
         if run.batch.outcome is Outcome.BAD_GRADIENT and not verdict.findings and verdict.scale < run.scaler.get_scale(): run.scaler.update(verdict.scale)
         elif not (repairs.running_mode() and repairs.act(verdict)):
@@ -140,7 +142,7 @@ def _say_if_unchecked(recovery:Recovery) -> None:
     recovery.warn_once('check', f"The check could not run, so {recovery.repairs.mode} is unchecked for this model: {recovery.failure} "
                        "Call `learn.check_amp()` to see the error, or pass `check=False`.")
 
-# %% ../../nbs/api/training/04_recovery.ipynb #187bfb7a
+# %% ../../nbs/api/training/04_recovery.ipynb #0fc922a9
 def _is_searching(run:Run) -> bool:
     "Is this overflow part of finding the scale? A few in a row count as one."
     state = run.scaler.state
@@ -156,6 +158,9 @@ def review_training(recovery:Recovery) -> None:
     if run.stray_backward:
         warn_once('stray', "A callback ran a backward pass on a loss that was not scaled, so in fp16 its gradients come out far too small. "
                   "Call `learn.scaler.scale(loss).backward()` there, or use `learn.to_bf16()`, which needs no scale.")
+    if run.stray_weights:
+        warn_once('owned', "A callback has weights of its own in the loss, and in fp16 their gradients carry the loss scale. "
+                  "Step them with `learn.scaler.step(opt)`, add them to `learn.opt`, or use `learn.to_bf16()`, which needs no scale.")
     if run.lean.shortfall: warn_once('lean', f"`lean` saves memory on {run.lean.shortfall}.")
     _say_if_unchecked(recovery)
     if not run.scope.mode and (reason := repairs.entry['fallback']):
@@ -170,7 +175,7 @@ def review_training(recovery:Recovery) -> None:
         warn_once('train', f"The gradients were not finite at batch {learn.iter} of epoch {learn.epoch}, although the loss was finite, so "
                   f"that step was skipped. {replayed[1]}Look for inf in the data, or a root or a logarithm of zero. {_COUNTED}")
 
-# %% ../../nbs/api/training/04_recovery.ipynb #f63de483
+# %% ../../nbs/api/training/04_recovery.ipynb #b1c641fe
 def review_validation(recovery:Recovery) -> bool:
     "After a batch that does not train: did it overflow, and was the model repaired? It should then run again."
     run, learn = recovery.run, recovery.learn
@@ -190,7 +195,8 @@ def review_error(recovery:Recovery, error:Exception) -> bool:
     if type(error).__name__.startswith('Cancel') or out_of_memory(error) or not run.scope.mode or run.ranks.size > 1: return False
     if run.batch.training and (run.batch.outcome is not Outcome.FAILED or run.batch.reached > Phase.BACKWARD): return False
     run.batch.roll_back()
-    if not recovery.replay(Ranks(), gradients=run.batch.training, urgent=True)[0]: return False
+    in_callback = any(frame.f_locals.get('event_name') in ('after_pred', 'after_loss') for frame, _ in walk_tb(error.__traceback__))
+    if not recovery.replay(Ranks(), gradients=run.batch.training, urgent=True, all_cbs=in_callback)[0]: return False
     if run.batch.reached is Phase.BACKWARD: run.drop_gradients()  # They are half made.
     for put_back in run.batch.chance: put_back()
     return True
