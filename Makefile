@@ -30,7 +30,7 @@ bench: $(VENV)/.bench
 bench-lean: $(VENV)/.bench
 	PYTHONPATH=tests:benchmarks $(BIN)/python -c "import torch; torch.cuda.is_available() or __import__('fakecuda'); import lean; lean.main()" \
 		memory --out nbs/guide/results/lean-memory.md
-	$(BIN)/python benchmarks/lean.py speed learning --out nbs/guide/results/lean.md
+	for part in speed learning; do $(BIN)/python benchmarks/lean.py $$part --out nbs/guide/results/lean-$$part.md || exit; done
 
 sweep: $(VENV)/.dev
 	$(BIN)/python benchmarks/sweep.py $(ARGS)

@@ -93,25 +93,15 @@ def tables(results):
     return [Table(f"Step time over {BASE}", ['', *loads, 'geometric mean', 'spread'], rows), Table('Saved activations / peak memory (MiB)', ['', *loads], memory)]
 
 
-def pose_as_avx2():
-    "Start again with every library held to AVX2, and hide the CPU's 16-bit flags"
-    limits = dict(ONEDNN_MAX_CPU_ISA='AVX2', ATEN_CPU_CAPABILITY='avx2', MKL_ENABLE_INSTRUCTIONS='AVX2')
-    if not limits.items() <= os.environ.items(): os.execve(sys.executable, sys.orig_argv, os.environ | limits)
-    name = torch.cpu.get_capabilities().get('cpu_name')
-    torch.cpu.get_capabilities = lambda: dict(cpu_name=f'{name}, held to AVX2')
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('--seconds', type=float, default=70, help='of rounds for each workload')
     parser.add_argument('--budget', type=float, default=30, help="for to_fast's search")
     parser.add_argument('--only', nargs='+', metavar='WORKLOAD')
-    parser.add_argument('--avx2', action='store_true', help='use none of the instructions of later CPUs')
     parser.add_argument('--no-compile', action='store_true', help='leave out all that compiles, and shorten the search')
     parser.add_argument('--small', action='store_true', help="the CPU's workloads, on any device")
     parser.add_argument('--out', type=Path, help='also write the tables to this Markdown file')
     args, device, results = parser.parse_args(), default_device(), {}
-    if args.avx2: pose_as_avx2()
     warnings.simplefilter('ignore')
     loads = workloads(args.small or device.type == 'cpu')
     if unknown := set(args.only or ()) - set(loads): parser.error(f"no workload {', '.join(unknown)}; there are {', '.join(loads)}")

@@ -20,10 +20,10 @@ def readme():
 
 
 def tidy(output):
-    "An output as it finally looks, without the frames of progress bars"
+    "An output as it finally looks, without the frames of progress bars or torch's logs"
     if output['output_type'] == 'stream':
         lines = [line.rpartition('\r')[2].rstrip() for line in re.sub(r'\x1b\[2K', '', ''.join(output['text'])).split('\n')]
-        output['text'] = [line + '\n' for line in lines if line and '█' not in line]
+        output['text'] = [line + '\n' for line in lines if line and '█' not in line and not re.match(r'W\d{4} ', line)]
     if 'execution_count' in output: output['execution_count'] = None
     return output
 
