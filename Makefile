@@ -41,7 +41,8 @@ gpu: $(VENV)/.dev $(VENV)/.bench
 # What fastai needs beyond torch, torchvision and the usual scientific packages, for a machine with no network
 wheels: | $(BIN)/python
 	$(BIN)/python -m pip download --no-deps --only-binary=:all: --python-version $(or $(FOR_PYTHON),3.12) -d .whl 'fastai>=2.8.12,<2.9' fastcore \
-		fastdownload fastprogress fasttransform plum-dispatch beartype python-fasthtml starlette itsdangerous python-multipart
+		fastdownload fastprogress fasttransform plum-dispatch beartype python-fasthtml starlette itsdangerous python-multipart \
+		requests urllib3 idna certifi charset-normalizer
 
 export: $(VENV)/.dev
 	$(BIN)/nbdev-export

@@ -1,5 +1,6 @@
 "Memory, step time and accuracy of `lean=` beside its peers. The method is in nbs/guide/benchmarks.qmd."
 import argparse, gc, gzip, sys, warnings
+from copy import deepcopy
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -95,9 +96,6 @@ def small_cnn():
     return nn.Sequential(block(1, 32), block(32, 64), block(64, 128), nn.Flatten(), nn.Linear(2048, 10))
 
 
-def pretrained(): return timm.create_model('resnet18.a1_in1k', pretrained=True, num_classes=10, in_chans=1)
-
-
 def learning(sides, folder):
     def trained(prepare, make_model, train, valid, seed, fit):
         set_seed(seed)
@@ -107,10 +105,16 @@ def learning(sides, folder):
         fit(learn)
         return learn.final_record
     train, valid = fashion(folder, 'train', 64*400), fashion(folder, 't10k', 10_000)
+    def upturned(batches): return [(x.flip(2), y) for x, y in batches]
+    def tuned(prepare, lr): return trained(prepare, partial(deepcopy, start), upturned(train), upturned(valid[:32]), 0, lambda o: o.fit(1, lr))[1]
+    set_seed(0)
+    start = small_cnn()
+    trained(noop, lambda: start, train, valid[:1], 0, lambda o: o.fit(1, 2e-3))
     rows = []
     for name, prepare in sides.items():
-        loss = trained(prepare, pretrained, train[:100], valid[:16], 0, lambda o: o.fit(1, 1e-5))[1]
-        rows.append([name, loss, f"{mean(trained(prepare, small_cnn, train, valid, seed, lambda o: o.fit_flat_cos(1, 2e-3))[2] for seed in (0, 1)):.2%}"])
+        scores = [trained(prepare, small_cnn, train, valid, seed, lambda o: o.fit_flat_cos(1, 2e-3))[2] for seed in (0, 1)]
+        rows.append([name, tuned(prepare, 1e-5), f'{mean(scores):.2%}'])
+    rows.append(['at a rate of zero', tuned(noop, 0.), ''])
     return Table('Learning', ['', 'loss after fine-tuning at 1e-5', 'accuracy from scratch'], [[n, f'{a:.3f} ({a/rows[0][1] - 1:+.1%})', b] for n, a, b in rows])
 
 
