@@ -73,7 +73,7 @@ def memory(sides):
     return Table(f'Peak memory; the models in MiB, and over {BASE}', ['', *TOWERS, *VISION], rows)
 
 
-def speed(sides, rounds=9):
+def speed(sides, rounds=5):
     columns = []
     for make_model, shape in VISION.values():
         running = {name: Fastai(make_model(), torch.randn(shape, device=default_device()), prepare) for name, prepare in sides.items()}
