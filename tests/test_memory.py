@@ -107,3 +107,13 @@ def test_state_that_would_fill_the_gpu_stays_in_8_bits(cuda, monkeypatch):
     full = trained()
     assert roomy[0] is dict is not full[0]
     assert_same(roomy[1], full[1])
+
+
+def test_older_garbage_does_not_lower_a_peak(device):
+    def litter():
+        cycle = [torch.empty(4096, device=device)]
+        cycle.append(cycle)
+    def work():
+        gc.collect()
+        torch.empty(1024, device=device)
+    assert peak_bytes(torch.device(device), litter) == 4*4096 and peak_bytes(torch.device(device), work) == 4*1024

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['saved_bytes', 'peak_bytes']
 
-# %% ../../nbs/api/compute/04_memory.ipynb #ebabd981
-import os, re, tempfile
+# %% ../../nbs/api/compute/04_memory.ipynb #85005a8f
+import gc, os, re, tempfile
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -35,9 +35,10 @@ def _hide_profiler_logs(undo:Undo) -> None:
     undo += [log.close, stderr.close, pass_on]
     os.dup2(log.fileno(), 2)
 
-# %% ../../nbs/api/compute/04_memory.ipynb #e3fb9c94
+# %% ../../nbs/api/compute/04_memory.ipynb #36c73d1a
 def peak_bytes(device:torch.device, run:Callable[[], Any]) -> int:
     "The most that torch's allocator holds on `device` during `run`, above what it held before"
+    gc.collect()  # Older garbage that is freed during `run` would be subtracted from its peak.
     if device.type in ('cuda', 'xpu'):
         backend = torch.get_device_module(device)
         backend.reset_peak_memory_stats(device)
