@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ChannelsLast']
 
-# %% ../nbs/api/layout.ipynb #7e18ebd2
+# %% ../nbs/api/layout.ipynb #f714dff9
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
@@ -25,14 +25,12 @@ from .learner.plugin import Plugin, precision_of
 from .learner.record import record_of
 from .learner.trial import state_owners
 from .optim.fused import is_fused
-from .optim.strides import contiguous, is_channels_last, set_layout
+from .optim.strides import contiguous, is_channels_last, is_view_error, set_layout
 from .optim.zeros import zero_grads
 from .precision import MixedPrecision, present_options, set_precision
 from .training.guard import guard_of
 
-# %% ../nbs/api/layout.ipynb #80e2fa48
-def _is_view_error(e:Exception) -> bool: return 'view size is not compatible' in str(e) or 'Cannot view a tensor' in str(e)  # Eager, and compiled
-
+# %% ../nbs/api/layout.ipynb #e54c9e74
 class _BacksOut(Plugin):
     "Goes back to the contiguous layout if a `.view` fails, and never applies a step twice"
     _gave_up = _stepped = False
@@ -47,7 +45,7 @@ class _BacksOut(Plugin):
         before, self.__dict__['_known'] = Snapshot([opt], model_device(model), copy_all=True) if untried else None, known
         try: return step()
         except RuntimeError as e:
-            if not (before and _is_view_error(e)): raise
+            if not (before and is_view_error(e)): raise
         before.restore()
         set_layout(model, False, opt)
         step()
@@ -59,7 +57,7 @@ class _BacksOut(Plugin):
         undo = Rollback(state_owners(learn)).take(values=True) if learn.iter == 0 and not guarded else noop  # A `.view` nearly always fails at once.
         try: return run()
         except RuntimeError as e:
-            if not (_is_view_error(e) and is_channels_last(learn.model)): raise
+            if not (is_view_error(e) and is_channels_last(learn.model)): raise
         if not self._stepped: undo()
         if learn.training: zero_grads(learn.model.parameters())
         set_layout(learn.model, False, learn.opt)

@@ -186,6 +186,16 @@ def test_a_new_term_in_the_loss_is_checked(change):
     with pytest.warns(UserWarning, match='now keeps the loss'): learn.fit(1)
 
 
+@pytest.mark.parametrize('shift', [lambda o: o.pred.add_(3), lambda o: torch.Tensor.sub_(o.pred, -3)], ids=['a method', 'a function'])
+def test_the_check_sees_a_prediction_as_a_callback_leaves_it(shift):
+    def shifted(learn): learn.pred = learn.pred + 3
+    def checked_loss(action):
+        learn = make(cbs=at('after_pred', action, order=20)).to_bf16()
+        learn.fit(1)
+        return learn.amp_report().fp32_loss
+    assert checked_loss(shift) == checked_loss(shifted) > 2*checked_loss(noop)
+
+
 def test_a_callbacks_error_in_16_bits_is_repaired():
     learn = make().to_bf16()
     learn.model[0].register_forward_hook(lambda m, x, y: setattr(m, 'last', y.detach()))

@@ -42,6 +42,13 @@ def test_a_models_own_view_goes_back_to_contiguous(mode):
     assert learn.amp_report().check == (mode and 'safe')
 
 
+def test_a_view_in_amp_ctx_gets_advice_that_works():
+    learn = make(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), OwnView(), nn.Linear(64, 1)), shape=(3, 6, 6)).to_channels_last('bf16')
+    x = learn.dls.train[0][0]
+    with no_trace(learn), pytest.raises(RuntimeError, match='to_contiguous'), learn.amp_ctx(): learn.model(x)
+    with learn.to_contiguous().amp_ctx(): assert learn.model(x).dtype is torch.bfloat16
+
+
 def test_a_loss_may_view_the_prediction(silent):
     learn = make(lambda: nn.Conv2d(3, 4, 3), shape=(3, 6, 6), loss=lambda p, y: (p.view(16, -1).mean(1, keepdim=True) - y).square().mean())
     learn.to_channels_last().fit(1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stored_tensors', 'store_as', 'widen_on_load']
 
-# %% ../../nbs/api/learner/05_checkpoint.ipynb #e9520078
+# %% ../../nbs/api/learner/05_checkpoint.ipynb #dfff2bc9
 import shutil, tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -30,7 +30,7 @@ from ..core.undo import Undo, tidy
 from .grounds import doubt_verdicts, seen_by
 from .plugin import Plugin, overrides, relink
 from .record import forget_weights, readable, record_of
-from .trial import fit_device, is_distributed, play_batch, protect_hooks, rehearse, shaping_cbs, start_trial, training_batches
+from .trial import fit_device, is_distributed, play_predictions, start_trial, training_batches
 from ..optim.scaler import LossScaler
 from ..optim.strides import contiguous, is_channels_last, match_state, set_layout
 from ..optim.weights import Compact
@@ -83,7 +83,7 @@ def _load(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
     if 'amp_state' in vars(learn): match_state(learn.opt)
     return result
 
-# %% ../../nbs/api/learner/05_checkpoint.ipynb #8f5f085a
+# %% ../../nbs/api/learner/05_checkpoint.ipynb #c7cb0c58
 class _Widened:
     def __init__(self, values:Tensor): self.values = values
     def __reduce__(self) -> tuple: return methodcaller('float'), (self.values,)
@@ -104,11 +104,8 @@ def _needs_narrow_weights(learn:Learner) -> bool:
     def fails(widened:bool) -> bool:
         with suppress(Exception), Undo() as undo:
             start_trial(learn, undo)
-            protect_hooks(learn.model, undo)
-            undo.enter(torch.no_grad)
             predict = partial(call_fp32, learn.model, fit_device(learn).type, learn.model if widened else None)
-            batch = next(training_batches(learn, 1))
-            rehearse(learn, shaping_cbs(learn), lambda: play_batch(learn, batch, lambda: predict(*learn.xb)), 'validate')
+            play_predictions(learn, [*training_batches(learn, 1)], lambda: predict(*learn.xb))
             return False
         return True
     return fails(widened=True) and not fails(widened=False)

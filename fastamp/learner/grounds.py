@@ -63,7 +63,7 @@ def other_data(learn:Learner, sizes:list[float]) -> bool:
     now = data_sizes(learn)
     return bool(sizes) and (now[0] != sizes[0] or _differ(now[1:], sizes[1:]))
 
-# %% ../../nbs/api/learner/03_grounds.ipynb #9597151d
+# %% ../../nbs/api/learner/03_grounds.ipynb #d069e3da
 _served = WeakIdKeyDictionary()  # For each learner, the sizes of the inputs that it was checked on outside a fit, and the latest dataset
 
 def _dataset(dl:Any) -> Any: return dl if (found := getattr(dl, 'dataset', None)) is None else found
@@ -72,9 +72,10 @@ def other_inputs(learn:Learner, trained_on:list[float]) -> bool:
     "Outside a fit: is this a loaded export's first batch, one of unseen sizes, or the first of a long new loader?"
     sizes, latest = _served.get(learn, ([], noop))
     if not (sizes or len(_loader(learn))): return True
-    if all(_differ(_sizes(learn.xb), known) for known in [*sizes, *[trained_on[1:]]*bool(trained_on)] or [[]]): return True
+    now, known = _sizes(learn.xb), [*sizes, trained_on[1:]] if trained_on else sizes
+    if known and all(_differ(now, then) for then in known): return True
     own = learn.dls.loaders if (seen := seen_by.get(learn)) is None or seen.loader() is _loader(learn) else []
-    return learn.n_iter >= 4 and not any(_dataset(learn.dl) is known for known in (latest(), *map(_dataset, own)))
+    return learn.n_iter >= 4 and not any(_dataset(learn.dl) is other for other in (latest(), *map(_dataset, own)))
 
 def remember_inputs(learn:Learner) -> None:
     _served[learn] = [*_served.get(learn, [[]])[0][-15:], _sizes(learn.xb)], _held(_dataset(learn.dl))

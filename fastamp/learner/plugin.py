@@ -4,13 +4,15 @@
 
 # %% auto #0
 __all__ = ['PRECISIONS', 'Plugin', 'plugins', 'in_lr_find', 'relink', 'precision_of', 'benched', 'is_foreign', 'foreign_listens',
-           'handlers', 'mentions', 'loss_shapers', 'sees_gradients', 'run_stage', 'Extended', 'extend', 'overrides']
+           'handlers', 'mentions', 'loss_shapers', 'sees_gradients', 'run_stage', 'Extended', 'raised_at', 'extend',
+           'overrides']
 
-# %% ../../nbs/api/learner/01_plugin.ipynb #76de7541
+# %% ../../nbs/api/learner/01_plugin.ipynb #84f9767c
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache, partial, wraps
 from operator import attrgetter
+from traceback import walk_tb
 from typing import Any
 from torch import Tensor
 import fastai.callback.fp16 as fastai_fp16
@@ -70,7 +72,7 @@ def benched(learn:Learner) -> list[Callback]:
     latest = precision_of(learn)
     return [cb for cb in rivals if cb is not latest and not (isinstance(cb, PRECISIONS[2]) and isinstance(latest, PRECISIONS[1]))]
 
-# %% ../../nbs/api/learner/01_plugin.ipynb #cfb821db
+# %% ../../nbs/api/learner/01_plugin.ipynb #3caea7ec
 @cache
 def _has(cls:type, name:str) -> bool: return hasattr(cls, name)
 
@@ -101,9 +103,12 @@ def handlers(cb:Callback, *names:str) -> list[Callable]:
 
 def mentions(cb:Callback, *names:str) -> set[str]: return read(*handlers(cb, *names))[0]
 
+_IN_PLACE = {name for name in dir(Tensor) if name[0] != '_' == name[-1]} - {'requires_grad_', 'detach_'}
+
 def loss_shapers(learn:Learner) -> list[Callback]:
     "The user's callbacks that change the prediction or the loss"
-    return [cb for cb in learn.cbs.items if not mentions(cb, 'after_pred', 'after_loss').isdisjoint(['pred=', 'loss_grad'])]
+    def shapes(names:set[str]) -> bool: return 'pred=' in names or 'loss_grad' in names or 'pred' in names and bool(names & _IN_PLACE)
+    return [cb for cb in learn.cbs.items if shapes(mentions(cb, 'after_pred', 'after_loss'))]
 
 def sees_gradients(learn:Learner) -> bool:
     "Could a user's callback read or write them between a step and the next backward pass?"
@@ -137,7 +142,7 @@ def run_stage(
     "Run one stage of the loop inside the learner's plugins. The lowest `order` is outermost."
     return _surrounded(learn, '_around_' + stage, partial(with_events, partial(_surrounded, learn, '_inside_' + stage, work)))
 
-# %% ../../nbs/api/learner/01_plugin.ipynb #dd957a05
+# %% ../../nbs/api/learner/01_plugin.ipynb #0d7dc933
 class Extended(Learner):
     "What a learner gains while it has a `Plugin`"
     def add_cb(self, cb:Any) -> Learner:
@@ -176,6 +181,10 @@ class Extended(Learner):
             device = model_device(self.model)
             if all(isinstance(t, Tensor) and t.device == device for t in batch): return batch
         return super()._set_device(batch)
+
+def raised_at(error:Exception, *names:str) -> bool:
+    "Did `error` come out of one of these events?"
+    return any(frame.f_code is Extended._call_one.__code__ and frame.f_locals['name'] in names for frame, _ in walk_tb(error.__traceback__))
 
 @cache
 def _extended(cls:type) -> type: return stand_in(cls, Extended)

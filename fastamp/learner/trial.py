@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shaping_cbs', 'is_distributed', 'in_trial', 'fit_device', 'state_owners', 'all_params', 'protect_hooks',
            'start_trial', 'training_batches', 'given_batches', 'rehearse', 'has_targets', 'free_batch', 'play_batch',
-           'present_case']
+           'play_predictions', 'present_case']
 
 # %% ../../nbs/api/learner/04_trial.ipynb #f9680953
 from collections.abc import Callable, Iterator
@@ -128,7 +128,7 @@ def start_trial(
     match_state(learn.opt)
     if steps: learn.opt.set_hyper('lr', 1e-12)  # The same work, and no divergence on a repeated batch.
 
-# %% ../../nbs/api/learner/04_trial.ipynb #480ffc0a
+# %% ../../nbs/api/learner/04_trial.ipynb #46669bd9
 def training_batches(learn:Learner, n:int) -> Iterator:
     "The first `n` training batches. Call this inside a `trial`."
     if not len(learn.dls.train): raise ValueError("The training loader has no batches. Use a batch size no larger than the training set. "
@@ -172,6 +172,12 @@ def play_batch(learn:Learner, batch:Any, work:Callable[[], Any]|None=None) -> No
     learn._split(learn._set_device(batch))
     with suppress(CancelBatchException): _play(learn, 'batch', work or learn._do_one_batch)
 
+def play_predictions(learn:Learner, batches:list, work:Callable[[], Any]) -> None:
+    "Inside a trial, run `work` on each batch as if in validation"
+    with Undo() as undo, torch.no_grad():
+        protect_hooks(learn.model, undo)
+        rehearse(learn, shaping_cbs(learn), lambda: [play_batch(learn, batch, work) for batch in batches], 'validate')  # type: ignore[func-returns-value]
+
 # %% ../../nbs/api/learner/04_trial.ipynb #5737020e
 def _hide_from_ddp(modules:list[nn.Module]) -> None:
     "Give `modules` new parameters on the same memory. DDP hooks the real ones, and with `static_graph` would count a trial's backward pass."
@@ -190,7 +196,7 @@ def _loss(learn:Learner, pred:Any, cbs:list[Callback]) -> Tensor:
     for cb in cbs: cb('after_loss')
     return learn.loss_grad
 
-# %% ../../nbs/api/learner/04_trial.ipynb #ed5ac3c2
+# %% ../../nbs/api/learner/04_trial.ipynb #599934cb
 def present_case(
     learn:Learner,
     undo:Undo,
@@ -202,8 +208,8 @@ def present_case(
     shapers = [cb for cb in loss_shapers(learn) if cb in cbs]
     helpers = [cbs] if all_cbs else [[cb for cb in cbs if cb in shapers or ours and not is_foreign(cb)] for ours in (False, True)] + [cbs]
     _protect_named([f for cb in shapers for f in handlers(cb, 'after_pred', 'after_loss')], undo)
-    state = _snapshot(learn, undo, model_device(model), all_params(learn))
-    widen_for_hooks(all_params(learn), undo)
+    state = _snapshot(learn, undo, model_device(model), params := all_params(learn))
+    widen_for_hooks(params, undo)
     def run(xb:Any, yb:Any) -> tuple[Any, Tensor|None]:
         learn.xb, learn.yb = xb, yb
         pred = model(*map_tensors(lambda t: t.clone(), xb))  # The model may write to its input.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARTS', 'lean_parts', 'Lean']
 
-# %% ../../nbs/api/optim/09_lean.ipynb #facd982e
+# %% ../../nbs/api/optim/09_lean.ipynb #e6977b8c
 import math
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -17,7 +17,7 @@ from ..compute.scope import Scope
 from ..core.modes import is_16bit
 from ..core.modules import is_opaque
 from ..core.undo import Undo
-from .forms import Form, Split, Whole
+from .forms import Form, Split, Whole, dither_at
 from .fused import Recipe, groups, is_plain, recipe_of
 from .moments import State, packed
 from .pieces import step_compact
@@ -101,13 +101,13 @@ class _Plan:
         names = dict(weights='the weights' if is_plain(self.opt) else "the weights' copies", optimizer="the optimizer's state", activations='the activations')
         return f"{' and '.join(names[part] for part in self.parts) or 'nothing'}, but {'; and '.join(lost)}" if lost else ''
 
-# %% ../../nbs/api/optim/09_lean.ipynb #acdf5ecb
+# %% ../../nbs/api/optim/09_lean.ipynb #c77a7bf4
 def _add_with_dither(p:Tensor, count:int, grad:Tensor) -> Tensor|None:
     "Rounded to the nearest, a bf16 sum stops growing once it is 256 times its terms"
     if p.grad is None or p.grad.is_sparse or grad.is_sparse: return None
     total = p.grad.float().add_(grad).nan_to_num_(math.nan, math.inf, -math.inf)
     p.grad.zero_()
-    total.view(torch.int32).add_(int(2**16*(count*.6180339887 % 1))).bitwise_and_(-2**16)
+    total.view(torch.int32).add_(int(2**16*dither_at(count))).bitwise_and_(-2**16)
     return total.to(grad.dtype)
 
 class Lean(_Plan):

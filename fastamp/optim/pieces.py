@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['step_compact']
 
-# %% ../../nbs/api/optim/08_pieces.ipynb #bd3b4d44
+# %% ../../nbs/api/optim/08_pieces.ipynb #d5f06409
 from collections.abc import Callable, Container
 from typing import Any
 import torch
 from torch import Tensor, nn
 from ..core.undo import Undo
-from .forms import Split, flat
+from .forms import Split, dither_at, flat
 from .fused import Recipe, groups, step_together
 from .moments import BLOCK, packed
 from .strides import like
@@ -41,7 +41,7 @@ def _step_pieces(opt:Any, recipe:Recipe, p:Any, form:Split|None, hyper:dict, dit
         codes.write(piece, [part.pop(k) for k in recipe.averages], dither)
     state.update(part)
 
-# %% ../../nbs/api/optim/08_pieces.ipynb #22a2f406
+# %% ../../nbs/api/optim/08_pieces.ipynb #a02bc959
 def step_compact(
     opt:Any,
     recipe:Recipe|None,
@@ -51,7 +51,7 @@ def step_compact(
 ) -> None:
     "Step the parameters that are compact, and then the others with those gradients out of sight"
     todo = [(p, hyper) for params, hyper in groups(opt) for p in params if id(p) in in_8_bits or isinstance(form_of(p), Split)]
-    size, dither = BLOCK*max(2**12, sum(p.numel() for p, _ in todo)//(96*BLOCK)), count*.6180339887 % 1
+    size, dither = BLOCK*max(2**12, sum(p.numel() for p, _ in todo)//(96*BLOCK)), dither_at(count)
     todo = [(p, hyper) for p, hyper in todo if p.grad is not None and not p.grad.is_sparse]
     for p, hyper in todo:
         form: Any = settled(p) if isinstance(form_of(p), Split) else None

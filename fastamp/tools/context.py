@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/tools/09_context.ipynb #c2342bfe
+# %% ../../nbs/api/tools/09_context.ipynb #1e7ebbcf
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,7 +21,7 @@ from ..core.modes import AMPMode
 from ..core.undo import Undo
 from ..learner.grounds import review_grounds
 from ..learner.plugin import precision_of
-from ..optim.strides import can_be_channels_last, is_channels_last, set_layout
+from ..optim.strides import can_be_channels_last, is_channels_last, is_view_error, set_layout
 from ..precision import MixedPrecision
 from .tuned import set_cuda_flags
 from ..training.guard import guard_of
@@ -49,17 +49,21 @@ def _channels_last(learn:Learner, undo:Undo) -> None:
     undo.append(partial(set_layout, learn.model, False))
     set_layout(learn.model, True)
 
-# %% ../../nbs/api/tools/09_context.ipynb #e31b53d7
+# %% ../../nbs/api/tools/09_context.ipynb #ff4b210a
 @patch
 @contextmanager
 def amp_ctx(self:Learner) -> Iterator[None]:
     "A context in which `learn.model` runs in the learner's mode and layout, with its kernels and its fp32 layers"
+    wants_last = any(isinstance(cb, fastai_layout.ChannelsLast) and not vars(cb).get('_gave_up') for cb in self.cbs)
     with Undo() as undo:
-        if any(isinstance(cb, fastai_layout.ChannelsLast) and not vars(cb).get('_gave_up') for cb in self.cbs):
-            undo.share((id(self.model), 'layout'), partial(_channels_last, self))
+        if wants_last: undo.share((id(self.model), 'layout'), partial(_channels_last, self))
         if tuned := vars(self).get('tuned'): undo.share((tuned.tf32, tuned.autotune), partial(set_cuda_flags, tf32=tuned.tf32, autotune=tuned.autotune))
         if scope := _scope(self):
             scope.install(undo)
             undo.enter(scope.autocast)
             undo.enter(_UsersCode, scope.device.type)
-        yield
+        try: yield
+        except RuntimeError as e:
+            if not (wants_last and is_view_error(e) and is_channels_last(self.model)): raise
+            raise RuntimeError("A `.view` failed inside `amp_ctx`, where the model is channels-last. "
+                               "Replace that `.view` with `.reshape`, or call `learn.to_contiguous()`.") from e

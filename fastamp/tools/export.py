@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HalfExport']
 
-# %% ../../nbs/api/tools/10_export.ipynb #67079025
+# %% ../../nbs/api/tools/10_export.ipynb #ff625e81
 import math
 from collections.abc import Sequence
 from numbers import Real
@@ -21,11 +21,11 @@ from ..core.modes import AMPMode
 from ..core.modules import LOSS, is_inside, label, named_modules, resolve
 from ..core.tensors import count_items, floats, tensors_in
 from ..core.undo import Undo, tidy
-from ..diagnosis.fidelity import answers
+from ..diagnosis.fidelity import answers, count_changed
 from ..diagnosis.trace import sample
 from ..learner.checkpoint import store_as
 from ..learner.record import record_of
-from ..learner.trial import given_batches, play_batch, protect_hooks, rehearse, shaping_cbs, start_trial
+from ..learner.trial import given_batches, play_predictions, start_trial
 from ..optim.weights import Compact
 from .check import repairs_for
 
@@ -39,7 +39,7 @@ def _to_halve(learn:Learner, kept:list[str]) -> dict[Tensor, torch.dtype]:
     return {p: _closer(p.detach()) for p in floats([*learn.model.parameters()])
             if type(p) in (nn.Parameter, Compact) and p.dtype is torch.float32 and p.ndim > 1 and id(p) not in whole}
 
-# %% ../../nbs/api/tools/10_export.ipynb #20dca951
+# %% ../../nbs/api/tools/10_export.ipynb #f3834def
 def _columns(pred:Tensor, targets:Any) -> Sequence[Tensor]:
     "A regression's columns may differ in scale, so each is judged alone"
     are_labels = any(not y.is_floating_point() or bool(((y == 0) | (y == 1)).all()) for y in tensors_in(targets))
@@ -59,15 +59,11 @@ def _predict(learn:Learner, batches:list, halved:dict[Tensor, torch.dtype]) -> _
         items.append(count_items(learn.xb))
         outputs.append([sample(part) for t in floats(learn.pred, objects=True) if t.ndim for part in _columns(t, batches[0][len(learn.xb):])])
         chosen.append(answers(learn.pred, learn.yb))
-    def play() -> None:
-        for batch in batches: play_batch(learn, batch, work)
     with Undo() as undo:
         start_trial(learn, undo)
-        protect_hooks(learn.model, undo)
-        undo.enter(torch.no_grad)
         for p, dtype in halved.items(): p.data.copy_(p.data.to(dtype))
         Scope(learn.model, None).install(undo)
-        rehearse(learn, shaping_cbs(learn), play, 'validate')
+        play_predictions(learn, batches, work)
     if not all(outputs): raise ValueError("`export_half` has nothing to compare: the model's prediction holds no floating-point tensor. Use `learn.export()`.")
     return _Seen(sum(items), [*map(np.concatenate, zip(*outputs))], np.concatenate(chosen))  # type: ignore[arg-type]
 
@@ -78,7 +74,7 @@ def _moved(exact:np.ndarray, rough:np.ndarray) -> float:
     if not len(exact): return math.inf
     return float(np.nan_to_num(np.sqrt(np.mean((rough - exact)**2))/(exact.std() or np.abs(exact).max() or 1), nan=math.inf, posinf=math.inf))
 
-# %% ../../nbs/api/tools/10_export.ipynb #1aa55e6c
+# %% ../../nbs/api/tools/10_export.ipynb #3c6f7fee
 class HalfExport(NamedTuple):
     "The result of `export_half`"
     items: int
@@ -92,9 +88,8 @@ class HalfExport(NamedTuple):
 
 def _compare(learn:Learner, batches:list, exact:_Seen, halved:dict, kept:list[str]) -> HalfExport:
     rough = _predict(learn, batches, halved)
-    a, b = rough.answers, exact.answers
-    changed = b == b if a.shape != b.shape else ~(np.abs(a - b) <= np.nanstd(b)/20) & (a != b) & np.isfinite(b) if b.dtype.kind == 'f' and len(b) > 1 else a != b
-    return HalfExport(exact.items, max(map(_moved, exact.outputs, rough.outputs)), len(b), int(changed.sum()), kept)
+    moved = max(map(_moved, exact.outputs, rough.outputs))
+    return HalfExport(exact.items, moved, len(exact.answers), count_changed(rough.answers, exact.answers), kept)
 
 def _some_batches(learn:Learner, dl:Any) -> list:
     "About a thousand items, in at most 32 batches"

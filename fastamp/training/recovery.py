@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['Recovery', 'review_training', 'review_validation', 'review_error', 'review_epoch', 'review_fit']
 
-# %% ../../nbs/api/training/04_recovery.ipynb #5a330dea
+# %% ../../nbs/api/training/04_recovery.ipynb #2b01888b
 from collections import Counter
-from traceback import walk_tb
 from typing import Any
 from torch import nn
 from fastai.callback.core import CancelFitException
@@ -20,7 +19,7 @@ from ..core.tensors import all_finite, count_items
 from ..core.undo import Undo
 from ..diagnosis.rules import batches_to_pool, pooled, too_fine
 from ..learner.grounds import data_sizes, other_data, other_inputs, other_weights, remember_inputs
-from ..learner.plugin import in_lr_find
+from ..learner.plugin import in_lr_find, raised_at
 from ..learner.record import set_streak
 from ..learner.trial import is_distributed, protect_hooks
 from ..optim.scaler import START_SCALE
@@ -175,7 +174,7 @@ def review_training(recovery:Recovery) -> None:
         warn_once('train', f"The gradients were not finite at batch {learn.iter} of epoch {learn.epoch}, although the loss was finite, so "
                   f"that step was skipped. {replayed[1]}Look for inf in the data, or a root or a logarithm of zero. {_COUNTED}")
 
-# %% ../../nbs/api/training/04_recovery.ipynb #b1c641fe
+# %% ../../nbs/api/training/04_recovery.ipynb #abeda404
 def review_validation(recovery:Recovery) -> bool:
     "After a batch that does not train: did it overflow, and was the model repaired? It should then run again."
     run, learn = recovery.run, recovery.learn
@@ -195,7 +194,7 @@ def review_error(recovery:Recovery, error:Exception) -> bool:
     if type(error).__name__.startswith('Cancel') or out_of_memory(error) or not run.scope.mode or run.ranks.size > 1: return False
     if run.batch.training and (run.batch.outcome is not Outcome.FAILED or run.batch.reached > Phase.BACKWARD): return False
     run.batch.roll_back()
-    in_callback = any(frame.f_locals.get('event_name') in ('after_pred', 'after_loss') for frame, _ in walk_tb(error.__traceback__))
+    in_callback = raised_at(error, 'after_pred', 'after_loss')
     if not recovery.replay(Ranks(), gradients=run.batch.training, urgent=True, all_cbs=in_callback)[0]: return False
     if run.batch.reached is Phase.BACKWARD: run.drop_gradients()  # They are half made.
     for put_back in run.batch.chance: put_back()
