@@ -114,6 +114,6 @@ def test_older_garbage_does_not_lower_a_peak(device):
         cycle = [torch.empty(4096, device=device)]
         cycle.append(cycle)
     def work():
-        gc.collect()
+        _ = [[] for _ in range(100_000)]  # Enough to start the collector
         torch.empty(1024, device=device)
-    assert peak_bytes(torch.device(device), litter) == 4*4096 and peak_bytes(torch.device(device), work) == 4*1024
+    assert peak_bytes(torch.device(device), litter) == 4*4096 and peak_bytes(torch.device(device), work) == 4*1024 and gc.isenabled()

@@ -35,20 +35,26 @@ def _hide_profiler_logs(undo:Undo) -> None:
     undo += [log.close, stderr.close, pass_on]
     os.dup2(log.fileno(), 2)
 
-# %% ../../nbs/api/compute/04_memory.ipynb #36c73d1a
-def peak_bytes(device:torch.device, run:Callable[[], Any]) -> int:
-    "The most that torch's allocator holds on `device` during `run`, above what it held before"
-    gc.collect()  # Older garbage that is freed during `run` would be subtracted from its peak.
-    if device.type in ('cuda', 'xpu'):
-        backend = torch.get_device_module(device)
-        backend.reset_peak_memory_stats(device)
-        before = backend.memory_allocated(device)
-        run()
-        return backend.max_memory_allocated(device) - before
-    if device.type != 'cpu': raise ValueError(f"torch keeps no record of peak memory on {device.type}. It does on the CPU, CUDA and XPU.")
-    # The CPU allocator reports only to the profiler.
+# %% ../../nbs/api/compute/04_memory.ipynb #458d0f9e
+def _peak_on_gpu(device:torch.device, run:Callable[[], Any]) -> int:
+    backend = torch.get_device_module(device)
+    backend.reset_peak_memory_stats(device)
+    before = backend.memory_allocated(device)
+    run()
+    return backend.max_memory_allocated(device) - before
+
+def _peak_on_cpu(run:Callable[[], Any]) -> int:
+    "The CPU allocator reports only to the profiler"
     with Undo() as undo:
         _hide_profiler_logs(undo)
         with torch.autograd.profiler.profile(profile_memory=True) as profile: run()
     events = [e for e in profile.kineto_results.events() if e.name() == '[memory]']  # type: ignore[union-attr]
     return max(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
+
+def peak_bytes(device:torch.device, run:Callable[[], Any]) -> int:
+    "The most that torch's allocator holds on `device` during `run`, above what it held before"
+    if device.type not in ('cpu', 'cuda', 'xpu'): raise ValueError(f"torch keeps no record of peak memory on {device.type}. It does on the CPU, CUDA and XPU.")
+    with Undo() as undo:
+        if gc.isenabled(): undo.append(gc.enable)
+        gc.disable()  # Older garbage that was collected during `run` would be subtracted from its peak.
+        return _peak_on_cpu(run) if device.type == 'cpu' else _peak_on_gpu(device, run)
