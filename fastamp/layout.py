@@ -30,7 +30,7 @@ from .optim.zeros import zero_grads
 from .precision import MixedPrecision, present_options, set_precision
 from .training.guard import guard_of
 
-# %% ../nbs/api/layout.ipynb #e54c9e74
+# %% ../nbs/api/layout.ipynb #8eb4014c
 class _BacksOut(Plugin):
     "Goes back to the contiguous layout if a `.view` fails, and never applies a step twice"
     _gave_up = _stepped = False
@@ -58,11 +58,13 @@ class _BacksOut(Plugin):
         try: return run()
         except RuntimeError as e:
             if not (is_view_error(e) and is_channels_last(learn.model)): raise
-        if not self._stepped: undo()
+        if not (cut_short := self._stepped): undo()
         if learn.training: zero_grads(learn.model.parameters())
         set_layout(learn.model, False, learn.opt)
-        if not self._stepped: run()  # If this fails too, the layout was not the cause.
-        self._give_up(cut_short=self._stepped)
+        with Undo() as retry:
+            retry.shadow(self, _gave_up=True)  # Or a callback's `amp_ctx` would bring the layout back.
+            if not cut_short: run()  # If this fails too, the layout was not the cause.
+        self._give_up(cut_short)
 
     def _give_up(self, cut_short:bool=False) -> None:
         self._gave_up = True

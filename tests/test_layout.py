@@ -49,6 +49,17 @@ def test_a_view_in_amp_ctx_gets_advice_that_works():
     with learn.to_contiguous().amp_ctx(): assert learn.model(x).dtype is torch.bfloat16
 
 
+@pytest.mark.parametrize('flatten', [OwnView, nn.Flatten], ids=['in the model', 'in the callback'])
+def test_a_fit_backs_out_with_a_second_pass_in_amp_ctx(flatten):
+    def second_pass(learn):
+        with torch.no_grad(), learn.amp_ctx(): learn.model[0](*learn.xb).view(16, -1)
+    def new(): return make(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), flatten(), nn.Linear(64, 1)), shape=(3, 6, 6), cbs=at('after_loss', second_pass))
+    with caught() as warned: (ours := new().to_channels_last('bf16')).fit(1)
+    (plain := new().to_bf16()).fit(1)
+    assert len(warned) == 1 and 'contiguous layout' in warned[0] and 'cut short' not in warned[0]
+    assert_same(state(ours), state(plain))
+
+
 def test_a_loss_may_view_the_prediction(silent):
     learn = make(lambda: nn.Conv2d(3, 4, 3), shape=(3, 6, 6), loss=lambda p, y: (p.view(16, -1).mean(1, keepdim=True) - y).square().mean())
     learn.to_channels_last().fit(1)

@@ -49,7 +49,7 @@ def _channels_last(learn:Learner, undo:Undo) -> None:
     undo.append(partial(set_layout, learn.model, False))
     set_layout(learn.model, True)
 
-# %% ../../nbs/api/tools/09_context.ipynb #ff4b210a
+# %% ../../nbs/api/tools/09_context.ipynb #3c7d91b6
 @patch
 @contextmanager
 def amp_ctx(self:Learner) -> Iterator[None]:
@@ -66,4 +66,4 @@ def amp_ctx(self:Learner) -> Iterator[None]:
         except RuntimeError as e:
             if not (wants_last and is_view_error(e) and is_channels_last(self.model)): raise
             raise RuntimeError("A `.view` failed inside `amp_ctx`, where the model is channels-last. "
-                               "Replace that `.view` with `.reshape`, or call `learn.to_contiguous()`.") from e
+                               f"Replace that `.view` with `.reshape`, or call `learn.to_contiguous()`. From torch: {e}") from e
