@@ -100,16 +100,18 @@ def test_a_learner_that_only_predicts_is_repaired(device):
     with caught() as warned: got = [predictions(learn.to_fp16(), x) for _ in range(2)]
     torch.testing.assert_close(got, [want]*2, atol=.01, rtol=0)
     assert len(warned) == 1 and 'now keeps `0`' in warned[0] and learn.amp_report().steps == 0
+    assert 'predicting in fp16, fp32: 0' in (table := repr(learn.amp_report())) and 'not run' not in table
     with pytest.raises(FloatingPointError): predictions(hot().to_fp16(check='raise'), x.cpu())
 
 
-@pytest.mark.parametrize('size', [1, 2, 16])
-def test_a_coarse_prediction_is_found_without_targets(size):
-    learn = make()
-    learn.model[3].bias.data += 1000
+@pytest.mark.parametrize('size', [1, 2, 5, 16])
+@pytest.mark.parametrize('centres', [[1000], [1000, -2000], [0, 0, 1000, 0, 0]], ids=len)
+def test_a_coarse_prediction_is_found_without_targets(size, centres):
+    learn = make(lambda: mlp()[:3].append(nn.Linear(16, len(centres))))
+    learn.model[3].bias.data += torch.tensor(centres)
     want = predictions(learn, x := inputs(learn))
     with caught() as warned: got = torch.cat([predictions(learn.to_bf16(), part) for part in x.split(size)])
-    assert (got - want).std() < .05*want.std()
+    assert ((got - want).std(0) < .05*want.std(0)).all()
     assert len(warned) == 1 and 'now keeps `3`' in warned[0]
 
 

@@ -60,7 +60,7 @@ def _forward_findings(exam:Exam, t:Trace, doubtful:Container[str]) -> list[Findi
     seen = exam.evidence(t, exam.exact() if exam.any(t.broken) else None)
     return next(filter(None, (list(rule(seen)) for rule in FORWARD_RULES)), [])
 
-# %% ../../nbs/api/diagnosis/08_exam.ipynb #25adb77d
+# %% ../../nbs/api/diagnosis/08_exam.ipynb #4caa9aec
 class _Fidelity:
     "The case in fp32, for comparison. Where one activation would then set the peak of memory, it takes half the items."
     def __init__(self, exam:Exam, t:Trace, pred:Any):
@@ -79,9 +79,9 @@ class _Fidelity:
 
     def _stand_in(self, pred:list) -> Case:
         "With no targets, fp32's predictions stand in for them. A few large ones get their spread from scaled copies of the input."
-        others = []
-        if self.exam.any(count_items(self.case.inputs) < 4 and any(p.numel() < 4 and p.abs().max() > 16 for p in pred)):
-            for factor in -1, 0, .5:
+        others, items = [], max(min(self.case.ranks.gather(count_items(self.case.inputs))), 1)
+        if self.exam.any(any((p.numel() < 4 or p.ndim == 2 and p.shape[1] <= 64) and p.numel() and p.abs().max() > 16 for p in pred)):
+            for factor in (-1, 0, .5, -.5, .25, -.25, .75)[:7//items]:  # A column is judged from eight values.
                 inputs = map_tensors(lambda x: x*factor if x.is_floating_point() else x, self.case.inputs)  # noqa: B023
                 with suppress(Exception): others.append(floats(self.exam.run(None, case=replace(self.case, inputs=inputs), aside=True).pred, objects=True))
         return replace(self.case, targets=pred, earlier=others)

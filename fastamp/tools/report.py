@@ -15,7 +15,7 @@ from ..diagnosis.fidelity import Agreement, in_words
 from ..diagnosis.plots import plot_history
 from ..learner.record import Record, record_of
 
-# %% ../../nbs/api/tools/08_report.ipynb #e04aca13
+# %% ../../nbs/api/tools/08_report.ipynb #7961cb90
 class AMPReport:
     "The result of `amp_report`"
     def __init__(self, record:Record):
@@ -31,6 +31,7 @@ class AMPReport:
             self.check = f"unsafe: the 16-bit weights lost about {lost:.0%} of their updates to rounding. Pass `lean=True`, or call `learn.model.float()`."
         self._agreement = ran.get('agreement') or Agreement()
         self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(self._agreement.get, Agreement.__annotations__)
+        self._serving = {mode: deepcopy(entry) for mode, entry in record['checks'].items() if entry['trainable'] < 0}
         self._history = deepcopy(record['history'])
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -49,9 +50,12 @@ class AMPReport:
                 ('weights', self.weights), ('optimizer state', self.optimizer), ('lean', ', '.join(self.lean)),
                 ('steps', f'{self.steps:,}'), ('steps by mode', self._by_mode()), ('skipped', f'{self.skipped:,}'),
                 ('loss scale', self.loss_scale and f'{self.loss_scale:g}'),
-                ('check', self.check or 'not run'), ('against fp32', self._agreement and in_words(self._agreement)),
+                ('check', self.check or 'not run'*(not self._serving)), ('against fp32', self._agreement and in_words(self._agreement)),
                 *((f"fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items()),
                 *((f"16-bit activations: {name or 'the whole model'}", why) for name, why in self.spared.items()),
+                *((f'predicting in {mode}', entry['verdict']) for mode, entry in self._serving.items()),
+                *((f'predicting in {mode}, fp32: {name}', why) for mode, entry in self._serving.items() for name, why in entry['repairs'].items()
+                  if name not in self.keep_fp32),
                 ('versions', ', '.join(f'{name} {number}' for name, number in self.versions.items()))]
         return Table('Training precision', ['setting', 'value'], [(k, str(v).replace('`', "'")) for k, v in rows if v])
 
