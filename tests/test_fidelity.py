@@ -186,7 +186,9 @@ def test_a_new_term_in_the_loss_is_checked(change):
     with pytest.warns(UserWarning, match='now keeps the loss'): learn.fit(1)
 
 
-@pytest.mark.parametrize('shift', [lambda o: o.pred.add_(3), lambda o: torch.Tensor.sub_(o.pred, -3)], ids=['a method', 'a function'])
+def by_item(learn): learn.pred[:, 0] += 3
+
+@pytest.mark.parametrize('shift', [lambda o: o.pred.add_(3), by_item], ids=['a method', 'an item'])
 def test_the_check_sees_a_prediction_as_a_callback_leaves_it(shift):
     def shifted(learn): learn.pred = learn.pred + 3
     def checked_loss(action):
@@ -194,6 +196,12 @@ def test_the_check_sees_a_prediction_as_a_callback_leaves_it(shift):
         learn.fit(1)
         return learn.amp_report().fp32_loss
     assert checked_loss(shift) == checked_loss(shifted) > 2*checked_loss(noop)
+
+
+def test_a_logger_that_writes_elsewhere_sees_only_real_batches():
+    tally = torch.zeros(())
+    make(cbs=at('after_pred', lambda o: tally.add_(len(o.pred)))).to_bf16().fit(1)
+    assert tally == 6*16
 
 
 def test_a_callbacks_error_in_16_bits_is_repaired():

@@ -5,19 +5,43 @@
 # %% auto #0
 __all__ = ['read']
 
-# %% ../../nbs/api/core/11_reading.ipynb #80015c86
+# %% ../../nbs/api/core/11_reading.ipynb #c22a862c
 import dis, sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from inspect import getattr_static
+from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-# %% ../../nbs/api/core/11_reading.ipynb #7bc370d8
+# %% ../../nbs/api/core/11_reading.ipynb #1ef97591
+def _is_written(steps:list[dis.Instruction]) -> bool:
+    "Do these instructions write into the value that was loaded just before them, or into a part of it?"
+    above = 0  # How many values lie on top of it in the stack
+    for step in steps:
+        op, name = step.opname, step.argval
+        if not above and op in ('LOAD_ATTR', 'LOAD_METHOD', 'STORE_ATTR'):
+            if op == 'STORE_ATTR' or name != 'data': return name == 'data' or name[0] != '_' == name[-1]
+            continue
+        if (op, above) in (('STORE_SUBSCR', 1), ('STORE_SLICE', 2)): return True
+        copied = 2 if op == 'DUP_TOP_TWO' else name if op == 'COPY' else 0
+        if copied > max(above, 1): return copied == above + 1  # An augmented assignment starts by copying its container.
+        above += dis.stack_effect(step.opcode, step.arg)
+        if above <= 0 and op not in ('BINARY_SUBSCR', 'BINARY_SLICE') and step.argrepr != '[]': break
+    return False
+
+def _assigned(steps:list[dis.Instruction]) -> Iterator[str]:
+    "The attributes that are assigned or written into, also through a local name"
+    aliases = {b.argval: a.argval for a, b in pairwise(steps) if (a.opname, b.opname) == ('LOAD_ATTR', 'STORE_FAST')}
+    for i, step in enumerate(steps):
+        if step.opname == 'STORE_ATTR': yield step.argval
+        name = step.argval if step.opname == 'LOAD_ATTR' else aliases.get(step.argval) if step.opname.startswith('LOAD_FAST') else None
+        if name and _is_written(steps[i + 1:]): yield name
+
 @lru_cache(1024)
 def _names(code:CodeType) -> frozenset[str]:
-    assigned = [f'{step.argval}=' for step in dis.get_instructions(code) if step.opname == 'STORE_ATTR']
+    assigned = [f'{name}=' for name in _assigned([*dis.get_instructions(code)])]
     return frozenset([*code.co_names, *assigned]).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 def _referred_to(f:FunctionType) -> Iterator:
@@ -31,7 +55,7 @@ _LIBRARIES = {'torch', 'fastai', 'fastcore', 'fastamp', 'numpy', *sys.stdlib_mod
 def _is_users(x:Any) -> bool: return (x.__module__ or '').partition('.')[0] not in _LIBRARIES
 
 def read(*functions:Callable) -> tuple[set[str], list]:
-    "The names that `functions` use, with `name=` for an attribute that they assign, and the objects that they refer to"
+    "The names that `functions` use, with `name=` for an attribute that they assign or write into, and the objects that they refer to"
     names, seen, owners, todo = set[str](), dict[int, Any](), list[Any](), list[Any](functions)
     while todo:
         if id(x := todo.pop()) in seen: continue

@@ -72,7 +72,7 @@ def benched(learn:Learner) -> list[Callback]:
     latest = precision_of(learn)
     return [cb for cb in rivals if cb is not latest and not (isinstance(cb, PRECISIONS[2]) and isinstance(latest, PRECISIONS[1]))]
 
-# %% ../../nbs/api/learner/01_plugin.ipynb #3caea7ec
+# %% ../../nbs/api/learner/01_plugin.ipynb #b5765fbe
 @cache
 def _has(cls:type, name:str) -> bool: return hasattr(cls, name)
 
@@ -103,12 +103,9 @@ def handlers(cb:Callback, *names:str) -> list[Callable]:
 
 def mentions(cb:Callback, *names:str) -> set[str]: return read(*handlers(cb, *names))[0]
 
-_IN_PLACE = {name for name in dir(Tensor) if name[0] != '_' == name[-1]} - {'requires_grad_', 'detach_'}
-
 def loss_shapers(learn:Learner) -> list[Callback]:
     "The user's callbacks that change the prediction or the loss"
-    def shapes(names:set[str]) -> bool: return 'pred=' in names or 'loss_grad' in names or 'pred' in names and bool(names & _IN_PLACE)
-    return [cb for cb in learn.cbs.items if shapes(mentions(cb, 'after_pred', 'after_loss'))]
+    return [cb for cb in learn.cbs.items if not mentions(cb, 'after_pred', 'after_loss').isdisjoint(['pred=', 'loss_grad'])]
 
 def sees_gradients(learn:Learner) -> bool:
     "Could a user's callback read or write them between a step and the next backward pass?"
