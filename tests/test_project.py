@@ -3,6 +3,7 @@ import os, shutil, subprocess, sys
 from pathlib import Path
 
 from notebooks import ROOT, readme
+from packaging.requirements import Requirement
 
 
 def modules(folder): return {p.relative_to(folder): p.read_text('utf-8') for p in (folder/'fastamp').rglob('*.py')}
@@ -26,5 +27,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, '-m', 'pip', 'install', '-q', '--no-deps', '--target', 'site', './src'], check=True)
     script = "import fastamp.demo, importlib.metadata as m; assert 'site' in fastamp.core.modes.__file__; print(*(r for r in m.requires('fastamp') if ';' not in r))"
     out = subprocess.run([sys.executable, '-c', script], env=os.environ | dict(PYTHONPATH='site'), check=True, capture_output=True, text=True).stdout
-    assert [r.split('<')[0].split('>')[0] for r in out.split()] == ['torch', 'fastai', 'fastcore']
+    needs = {r.name: r.specifier for r in map(Requirement, out.split())}
+    assert list(needs) == ['torch', 'fastai', 'fastcore']
+    assert [v for v in ('2.11.0', '2.15.0', '2.16.0', '2.17.0') if v not in needs['torch']] == ['2.16.0']
     subprocess.run([sys.executable, '-m', 'fastamp.demo', '--epochs', '1'], env=os.environ | dict(PYTHONPATH='site'), check=True)
