@@ -56,13 +56,12 @@ def _by_patches(grad:Tensor, x:Tensor, weight:Tensor, stride:list, padding:list,
     flat = (_rows(grad).T @ patches.reshape(-1, weight[0].numel())).view(-1, *patches.shape[3:])
     return flat.permute(0, 3, 1, 2) if last else flat
 
-def _by_diagonals(grad:Tensor, x:Tensor, weight:Tensor, stride:list, padding:list) -> Tensor:
-    channels, _, height, width = weight.shape
-    rows = F.pad(x.transpose(0, 1).contiguous().float(), (padding[-1], padding[-1], padding[0], padding[0])).unfold(2, height, stride[0]).transpose(3, 4)
-    wide = rows.reshape(channels, -1, height*rows.shape[-1])
-    products = grad.transpose(0, 1).contiguous().float().flatten(1, 2).mT @ wide
-    strides = products.stride(0), products.stride(1) + stride[-1], rows.shape[-1], 1
-    return products.as_strided((channels, grad.shape[3], height, width), strides).sum(1).to(x.dtype)[:, None]
+def _by_pairs(grad:Tensor, x:Tensor, weight:Tensor, stride:list, padding:list) -> Tensor:
+    def by_channel(t:Tensor) -> Tensor: return t.transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format).flatten(2)
+    pairs = (by_channel(x).mT @ by_channel(grad)).flatten(1)
+    pixels = torch.eye(x.shape[2]*x.shape[3], dtype=torch.float32, device=x.device).view(-1, 1, *x.shape[2:])
+    joins = _patches(pixels, weight.shape[2:], stride, padding).reshape(pairs.shape[1], -1)  # 1 where a weight joins that pair
+    return (pairs @ joins).to(x.dtype).view(weight.shape)
 
 # %% ../../nbs/api/compute/02_native.ipynb #590280e3
 def _widened(below:Callable, grad:Tensor, x:Tensor, weight:Tensor, options:tuple, wanted:list, last:bool, for_weight:Tensor|None) -> tuple:
@@ -86,7 +85,7 @@ def _convolution_backward(below:Callable, grad:Tensor, x:Tensor, weight:Tensor, 
     elif groups == 1 and wanted[1] and grad.numel() <= 2*len(weight)**2: for_weight = _by_patches(grad, x, weight, stride, padding, last)
     elif depthwise:
         no_kernel = wanted[1] and (weight.shape[3] > 3 or x.shape[3] < weight.shape[3])
-        if no_kernel and x.shape[3] <= 8: for_weight = _by_diagonals(grad, x, weight, stride, padding)
+        if no_kernel and max(t.shape[2]*t.shape[3] for t in (x, grad)) <= 64: for_weight = _by_pairs(grad, x, weight, stride, padding)
         widened = [wanted[0] and max(stride) > 1, no_kernel and for_weight is None, False]
         if any(widened): for_input, for_weight = _widened(below, grad, x, weight, args[:-1], widened, last, for_weight)
     if for_input is None and for_weight is None: return below(grad, x, weight, *args)
