@@ -12,7 +12,7 @@ from fastai.torch_core import default_device
 from sides import ByHand, Fastai, Lightning
 from workloads import workloads
 
-from fastamp.compute.memory import peak_bytes, saved_bytes
+from fastamp.compute.memory import saved_bytes
 from fastamp.core.display import Table
 from fastamp.core.hardware import describe, kernels
 from fastamp.core.modes import AMPMode
@@ -68,8 +68,7 @@ def measure(make_model, x, args):
         if i >= 5 and time.perf_counter() > deadline: break
         for name in order[::-1 if i % 2 else 1]: times[name].append(sides[name].step_seconds(counts[name]))
     for side in sides.values(): side.steps(1)  # A loader of another length is checked again, which is not to be measured.
-    memory = {name: (None if side.compiled else saved_bytes(side.model, partial(side.steps, 1)), side.held_bytes() + peak_bytes(x.device, partial(side.steps, 1)))
-              for name, side in sides.items()}
+    memory = {name: (None if side.compiled else saved_bytes(side.model, partial(side.steps, 1)), side.peak_bytes()) for name, side in sides.items()}
     fast = sides[FAST].learn
     report = fast.amp_report()
     return dict(times=times, memory=memory, chosen=', '.join([report.amp_mode, report.layout] + ['compiled']*bool(fast.tuned.compile)),

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from fastai.basics import DataLoaders, Learner, noop
 from fastai.callback.all import ProgressCallback
 
+from fastamp.compute.memory import peak_bytes
 from fastamp.core.hardware import synchronize
 from fastamp.core.tensors import floats
 
@@ -46,10 +47,13 @@ class Side:
         start, end = self.loader.stamps[:2]
         return (end - start)/n
 
-    def held_bytes(self):
-        params = list(self.model.parameters())
-        tensors = floats([params, [p.grad for p in params], list(self.model.buffers()), self.opt.state_dict()])
-        return sum(t.nbytes for t in tensors if t.device == self.loader.x.device)
+    def peak_bytes(self):
+        "Of two steps that start with no gradients, since the CPU's allocator does not report freeing older ones"
+        device = self.loader.x.device
+        self.steps(2)  # A loader of another length is checked again, which is not to be measured.
+        self.model.zero_grad()
+        held = sum(t.nbytes for t in floats([[*self.model.parameters(), *self.model.buffers()], self.opt.state_dict()]) if t.device == device)
+        return held + peak_bytes(device, lambda: self.steps(2))
 
 
 class Fastai(Side):

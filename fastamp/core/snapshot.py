@@ -96,7 +96,7 @@ class BeforeWrites(TorchFunctionMode):
         written = [kwargs.get('out'), kwargs.get('tensor'), args[1] if kwargs.get('max_norm') else None] if kwargs else []
         if kwargs.get('inplace') or name.endswith('_') and WRITERS.fullmatch(name) or self.rebinding and name == '__set__' and func == Tensor.data.__set__:  # type: ignore[attr-defined]
             written += args[:1]
-        for target in tensors_in(written) if written else ():
+        for target in tensors_in(written) if any(x is not None for x in written) else ():
             for t in self.waiting.pop(_address(target), ()): self.note(t)
         return func(*args, **kwargs)
 
