@@ -43,14 +43,19 @@ def spread(times, a, b):
     return (high - low)/2/middle
 
 
-def check_seconds(side):
-    "What the first-batch check adds to a fit"
-    def fit_time(check):
-        if check: side.learn.amp_state['checks'].clear()
+def check_steps(side, n):
+    "What the first-batch check adds to a fit, over the time of a step in the same round"
+    def fit_time():
         start = time.perf_counter()
         side.steps(1)
         return time.perf_counter() - start
-    return median(fit_time(True) - fit_time(False) for _ in range(3))
+    def one_round():
+        step = side.step_seconds(n)
+        side.steps(1)  # A loader of another length is checked again.
+        plain = fit_time()
+        side.learn.amp_state['checks'].clear()
+        return (fit_time() - plain)/step
+    return median(one_round() for _ in range(5))
 
 
 def measure(make_model, x, args):
@@ -72,7 +77,7 @@ def measure(make_model, x, args):
     fast = sides[FAST].learn
     report = fast.amp_report()
     return dict(times=times, memory=memory, chosen=', '.join([report.amp_mode, report.layout] + ['compiled']*bool(fast.tuned.compile)),
-                check=max(check_seconds(sides[name])/median(times[name]) for name in ('fastamp bf16', 'fastamp fp16')))
+                check=max(check_steps(sides[name], counts[name]) for name in ('fastamp bf16', 'fastamp fp16')))
 
 
 def tables(results):

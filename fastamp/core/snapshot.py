@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
+from operator import is_
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 import numpy as np, torch
@@ -50,7 +51,8 @@ def reachable(roots:Iterable, enters:Callable[[Any], bool]) -> Iterator:
 
 # %% ../../nbs/api/core/09_snapshot.ipynb #82a5574d
 def _refill(box:Any, content:Any) -> None:
-    if len(box) == len(content) and all(a is b for a, b in zip([*box, *_parts(box)], [*content, *_parts(content)])): return
+    same_keys = len(box) == len(content) and all(map(is_, box, content))
+    if same_keys and (not isinstance(box, dict) or all(map(is_, box.values(), content.values()))): return
     box.clear(); (box.update if isinstance(box, (dict, set)) else box.extend)(content)
 
 def restorer(x:Any) -> Callable[[], Any]|None:

@@ -58,6 +58,7 @@ def widen(x:Any, objects:bool=False) -> Any:
 
 # %% ../../nbs/api/core/06_tensors.ipynb #367ade24
 def tensors_in(x:Any, objects:bool=False) -> list[Tensor]:
+    if isinstance(x, Tensor): return [x]
     found = []
     def note(t:Tensor) -> Tensor: found.append(t); return t
     map_tensors(note, x, objects)
