@@ -12,6 +12,21 @@ import torch, torch.nn.functional as F
 from torch import Tensor
 from .kernels import ATTENTION, Switch, in_fp32
 
+# %% ../../nbs/api/compute/02_native.ipynb #5d1c07a2
+def _is_unsound(x:Tensor, weight:Tensor, stride:list, padding:list, dilation:list, transposed:bool, extra:list, groups:int, for_weight:bool=False) -> bool:
+    "Might the native result be garbage, or with `for_weight` the weights' gradient?"
+    def axis(i:int) -> tuple[int, int]:
+        "The size of the side that the kernel slides over, and the kernel's span"
+        s, p, d, e = (option[i % len(option)] for option in (stride, padding, dilation, extra))
+        span = d*(weight.shape[2 + i] - 1) + 1
+        return (x.shape[2 + i] - 1)*s - 2*p + span + e if transposed else x.shape[2 + i], span
+    if for_weight and x.ndim > 3 and max(dilation) > 1 and weight.shape[1] % 16: return True
+    if x.ndim == 5 and any(size <= span > 1 for size, span in map(axis, range(3))): return True
+    if stride[-1] == 1: return False
+    width, span = axis(x.ndim - 3)
+    if for_weight and width <= max(span, stride[-1]): return True
+    return width + 2*padding[-1] - span < 2*stride[-1] and (groups > 1 or min(weight.shape[:2]) < 32)
+
 # %% ../../nbs/api/compute/02_native.ipynb #f49c8853
 def _is_last(x:Tensor, weight:Tensor) -> bool:
     "Would torch give this convolution a channels-last result?"
@@ -23,25 +38,25 @@ def _images(rows:Tensor, like:Tensor, last:bool) -> Tensor:
     images = rows.view(like.shape[0], *like.shape[2:], -1).permute(0, 3, 1, 2)
     return images if last else images.contiguous()
 
-def _is_plain(x:Tensor, dilation:list, transposed:bool) -> bool:
-    return x.dtype in (torch.bfloat16, torch.float16) and x.is_cpu and x.ndim == 4 and not transposed and max(dilation) == 1 and x.numel() > 0
+def _contiguous(*tensors:Tensor) -> list[Tensor]: return [t.clone(memory_format=torch.contiguous_format) for t in tensors]
+
+def _is_ours(x:Tensor, weight:Tensor) -> bool:
+    return x.dtype in (torch.bfloat16, torch.float16) and x.is_cpu and 2 < x.ndim == weight.ndim and x.numel() > 0
+
+def _is_plain(x:Tensor, dilation:list, transposed:bool) -> bool: return x.ndim == 4 and not transposed and max(dilation) == 1
 
 def _is_small_product(x:Tensor, weight:Tensor, stride:list, padding:list, groups:int) -> bool:
     "Is this a 1x1 convolution that is faster as a matrix product?"
     pointwise = weight.shape[2] == weight.shape[3] == groups == max(stride) == 1 and not any(padding)
     return pointwise and x.numel() <= 1024*x.shape[1]
 
-def _is_unsound(x:Tensor, weight:Tensor, stride:list, padding:list, groups:int) -> bool:
-    "With groups or few channels, oneDNN's strided 16-bit kernels return garbage for an output that is one or two columns wide"
-    narrow = stride[-1] > 1 and x.shape[3] + 2*padding[-1] - weight.shape[3] < 2*stride[-1]
-    return narrow and (groups > 1 or min(weight.shape[:2]) < 32)
-
 def _convolution(below:Callable, x:Tensor, weight:Tensor, bias:Tensor|None, *args:Any) -> Tensor:
     stride, padding, dilation, transposed, _, groups = args
+    if not _is_ours(x, weight): return below(x, weight, bias, *args)
+    if _is_unsound(x, weight, *args):  # With one channel, the channels-last fp32 kernel is wrong too.
+        y = in_fp32('convolution', below, *_contiguous(x, weight), bias, *args)
+        return y.contiguous(memory_format=torch.channels_last) if x.ndim == 4 and _is_last(x, weight) else y
     if not _is_plain(x, dilation, transposed): return below(x, weight, bias, *args)
-    if _is_unsound(x, weight, stride, padding, groups):  # With one channel, the channels-last fp32 kernel is wrong too.
-        y = in_fp32('convolution', below, *(t.clone(memory_format=torch.contiguous_format) for t in (x, weight)), bias, *args)
-        return y.contiguous(memory_format=torch.channels_last) if _is_last(x, weight) else y
     if not _is_small_product(x, weight, stride, padding, groups): return below(x, weight, bias, *args)
     if weight.dtype is not x.dtype or weight.shape[1] != x.shape[1]: return below(x, weight, bias, *args)  # torch's own error
     return _images(F.linear(_rows(x), weight.flatten(1), bias), x, _is_last(x, weight))
@@ -74,17 +89,21 @@ def _widened(below:Callable, grad:Tensor, x:Tensor, weight:Tensor, options:tuple
 
 def _convolution_backward(below:Callable, grad:Tensor, x:Tensor, weight:Tensor, *args:Any) -> tuple:
     _, stride, padding, dilation, transposed, _, groups, wanted = args
-    if not _is_plain(x, dilation, transposed): return below(grad, x, weight, *args)
-    if _is_unsound(x, weight, stride, padding, groups): return in_fp32('convolution_backward', below, grad, x, weight, *args)
+    if not _is_ours(x, weight): return below(grad, x, weight, *args)
+    plain = _is_plain(x, dilation, transposed)
+    by_patches = plain and groups == 1 and wanted[1] and grad.numel() <= 2*len(weight)**2
+    if _is_unsound(x, weight, *args[1:-1], for_weight=wanted[1] and not by_patches):
+        return in_fp32('convolution_backward', below, *((grad, x, weight) if x.ndim == 4 else _contiguous(grad, x, weight)), *args)
+    if not plain: return below(grad, x, weight, *args)
     last, depthwise = _is_last(x, weight), 1 < groups == x.shape[1] == len(weight)
     for_input = for_weight = None
     if _is_small_product(x, weight, stride, padding, groups):
         rows = _rows(grad)
         if wanted[0]: for_input = _images(rows @ weight.flatten(1), x, last)
         if wanted[1]: for_weight = (rows.T @ _rows(x)).view(weight.shape)
-    elif groups == 1 and wanted[1] and grad.numel() <= 2*len(weight)**2: for_weight = _by_patches(grad, x, weight, stride, padding, last)
+    elif by_patches: for_weight = _by_patches(grad, x, weight, stride, padding, last)
     elif depthwise:
-        no_kernel = wanted[1] and (weight.shape[3] > 3 or x.shape[3] < weight.shape[3])
+        no_kernel = wanted[1] and (max(weight.shape[2:]) > 3 or x.shape[3] < weight.shape[3])
         if no_kernel and max(t.shape[2]*t.shape[3] for t in (x, grad)) <= 64: for_weight = _by_pairs(grad, x, weight, stride, padding)
         widened = [wanted[0] and max(stride) > 1, no_kernel and for_weight is None, False]
         if any(widened): for_input, for_weight = _widened(below, grad, x, weight, args[:-1], widened, last, for_weight)
