@@ -188,7 +188,12 @@ def test_a_new_term_in_the_loss_is_checked(change):
 
 def by_item(learn): learn.pred[:, 0] += 3
 
-@pytest.mark.parametrize('shift', [lambda o: o.pred.add_(3), by_item], ids=['a method', 'an item'])
+def add_three(t): t.add_(3)
+
+SHIFTS = {'a method': lambda o: o.pred.add_(3), 'a function': lambda o: torch.Tensor.sub_(o.pred, -3), 'an item': by_item,
+          'a view': lambda o: o.pred.view(-1).add_(3), 'a transpose': lambda o: o.pred.T.add_(3), 'a helper': lambda o: add_three(o.pred)}
+
+@pytest.mark.parametrize('shift', SHIFTS.values(), ids=SHIFTS)
 def test_the_check_sees_a_prediction_as_a_callback_leaves_it(shift):
     def shifted(learn): learn.pred = learn.pred + 3
     def checked_loss(action):
@@ -196,6 +201,31 @@ def test_the_check_sees_a_prediction_as_a_callback_leaves_it(shift):
         learn.fit(1)
         return learn.amp_report().fp32_loss
     assert checked_loss(shift) == checked_loss(shifted) > 2*checked_loss(noop)
+
+
+def final_loss(learn):
+    learn.fit(8, wd=0)
+    return learn.recorder.values[-1][1]
+
+
+def offset_net(offsets):
+    net = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, len(offsets)))
+    net[2].bias.data.copy_(offsets)
+    return net
+
+
+@pytest.mark.parametrize('offset', [100., 1000.])
+def test_rounding_that_a_callback_magnifies(offset):
+    def centre(cb): cb.learn.pred = cb.pred - offset
+    def learner(): return make(lambda: offset_net(torch.tensor([offset])), cbs=Callback(after_pred=centre))
+    with pytest.warns(UserWarning, match='now keeps `2`'): assert final_loss(learner().to_bf16()) == pytest.approx(final_loss(learner()), rel=.1)
+
+
+@pytest.mark.parametrize('offsets', [1000 + 30*torch.arange(65.), 1000 + 30*torch.arange(300.), F.pad(torch.tensor([1000.]), (150, 49))], ids=['65', '300', '1 of 200'])
+def test_fine_columns_among_many(offsets):
+    def learner(): return make(lambda: offset_net(offsets), target=lambda y: 4*y + offsets)
+    with pytest.warns(UserWarning, match='now keeps `2`'): assert final_loss(learner().to_bf16()) == pytest.approx(final_loss(learner()), rel=.1)
+    with pytest.warns(UserWarning, match='now keeps `2`'): learner().to_bf16().get_preds(dl=[(torch.randn(2, 8),)])
 
 
 def test_a_logger_that_writes_elsewhere_sees_only_real_batches():

@@ -14,8 +14,11 @@ from inspect import getattr_static
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+from torch import Tensor
 
 # %% ../../nbs/api/core/11_reading.ipynb #1ef97591
+_IN_PLACE = {name for name in dir(Tensor) if name[0] != '_' == name[-1]} - {'requires_grad_', 'detach_'}
+
 def _is_written(steps:list[dis.Instruction]) -> bool:
     "Do these instructions write into the value that was loaded just before them, or into a part of it?"
     above = 0  # How many values lie on top of it in the stack
@@ -31,8 +34,13 @@ def _is_written(steps:list[dis.Instruction]) -> bool:
         if above <= 0 and op not in ('BINARY_SUBSCR', 'BINARY_SLICE') and step.argrepr != '[]': break
     return False
 
+def _is_named(step:dis.Instruction) -> bool:
+    "Does it load a global, a variable of a closure or an attribute, and not a view or torch itself?"
+    return step.opname in ('LOAD_GLOBAL', 'LOAD_DEREF', 'LOAD_ATTR') and step.argval not in ('torch', 'Tensor', 'data', 'T', 'mT')
+
 def _assigned(steps:list[dis.Instruction]) -> Iterator[str]:
-    "The attributes that are assigned or written into, also through a local name"
+    "The attributes that are assigned or written into, also through a local name. `?` is the target of an in-place method that may be any."
+    if any(b.opname in ('LOAD_ATTR', 'LOAD_METHOD') and b.argval in _IN_PLACE and not _is_named(a) for a, b in pairwise(steps)): yield '?'
     aliases = {b.argval: a.argval for a, b in pairwise(steps) if (a.opname, b.opname) == ('LOAD_ATTR', 'STORE_FAST')}
     for i, step in enumerate(steps):
         if step.opname == 'STORE_ATTR': yield step.argval

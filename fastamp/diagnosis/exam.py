@@ -80,7 +80,7 @@ class _Fidelity:
     def _stand_in(self, pred:list) -> Case:
         "With no targets, fp32's predictions stand in for them. A few large ones get their spread from scaled copies of the input."
         others, items = [], max(min(self.case.ranks.gather(count_items(self.case.inputs))), 1)
-        if self.exam.any(any((p.numel() < 4 or p.ndim == 2 and p.shape[1] <= 64) and p.numel() and p.abs().max() > 16 for p in pred)):
+        if self.exam.any(any((p.numel() < 4 or p.ndim == 2) and p.numel() and p.abs().max() > 16 for p in pred)):
             for factor in (-1, 0, .5, -.5, .25, -.25, .75)[:7//items]:  # A column is judged from eight values.
                 inputs = map_tensors(lambda x: x*factor if x.is_floating_point() else x, self.case.inputs)  # noqa: B023
                 with suppress(Exception): others.append(floats(self.exam.run(None, case=replace(self.case, inputs=inputs), aside=True).pred, objects=True))

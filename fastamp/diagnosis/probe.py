@@ -170,6 +170,7 @@ class Probe(_Watcher):
                 undo.enter(lambda: self)
                 if not self.scope.mode: undo.enter(compact_saving, self.origins)
                 pred, self.loss = run()
+            if watch: self.note('', 'shaped', pred)  # Callbacks may have changed the model's output.
             t.pred = map_tensors(Tensor.detach, pred, objects=True)
             t.finite_pred = all(Span.of(p).peak < math.inf for p in floats(t.pred, objects=True))
             if self.loss is not None: t.loss = float(self.loss.detach().mean())

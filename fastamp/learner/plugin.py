@@ -105,7 +105,8 @@ def mentions(cb:Callback, *names:str) -> set[str]: return read(*handlers(cb, *na
 
 def loss_shapers(learn:Learner) -> list[Callback]:
     "The user's callbacks that change the prediction or the loss"
-    return [cb for cb in learn.cbs.items if not mentions(cb, 'after_pred', 'after_loss').isdisjoint(['pred=', 'loss_grad'])]
+    def shapes(names:set[str]) -> bool: return 'pred=' in names or 'loss_grad' in names or {'pred', '?='} <= names
+    return [cb for cb in learn.cbs.items if shapes(mentions(cb, 'after_pred', 'after_loss'))]
 
 def sees_gradients(learn:Learner) -> bool:
     "Could a user's callback read or write them between a step and the next backward pass?"
