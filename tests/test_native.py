@@ -36,6 +36,7 @@ UNSOUND = {'dilated depthwise': (lambda: nn.Conv2d(32, 32, 3, padding=4, dilatio
            'strided over one step': (lambda: nn.Conv1d(96, 33, 5, 2, 2), (1,)),
            'strided past the input': (lambda: nn.Conv2d(32, 3, (7, 9), 4, (3, 8)), (9, 2)),
            'transposed from one column': (lambda: nn.ConvTranspose2d(17, 64, 3, 2, 1), (4, 1)),
+           'transposed to one channel': (lambda: nn.ConvTranspose2d(40, 1, 9, (1, 2), (0, 4), (0, 1)), (5, 1)),
            'two frames': (lambda: nn.Conv3d(17, 3, 3, padding=1), (2, 4, 3)),
            'one frame, grouped': (lambda: nn.Conv3d(16, 32, 3, 2, (1, 0, 1), groups=16), (1, 4, 3))}
 

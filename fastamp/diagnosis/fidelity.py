@@ -81,7 +81,7 @@ def is_cured(gap:Gap, again:list[Gap]) -> bool:
 
 def explain(gap:Gap, mode:AMPMode) -> tuple[str, str]:
     "The kind of a jump, and its reason"
-    who = label(gap.event.owner)
+    who = 'the prediction as callbacks leave it' if gap.event.key[1] == 'shaped' else label(gap.event.owner)
     if gap.changed > .1*gap.choices: return 'choice', f"{mode} changes {gap.changed} of {gap.choices} indices or choices in {who}"
     if gap.drowned > _LEAST: return 'coarse', f"{mode}'s rounding moves the output by {gap.drowned:.0%} of the spread that it should have"
     if gap.channel <= gap.error: return 'magnified', f"{mode}'s rounding grows to an error of {gap.error:.0%} in {who}"
