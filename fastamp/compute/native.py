@@ -88,11 +88,11 @@ def _widened(below:Callable, grad:Tensor, x:Tensor, weight:Tensor, options:tuple
     return for_input if wanted[0] else None, wide_weight.to(x.dtype) if wanted[1] else for_weight
 
 def _convolution_backward(below:Callable, grad:Tensor, x:Tensor, weight:Tensor, *args:Any) -> tuple:
-    _, stride, padding, dilation, transposed, _, groups, wanted = args
+    _, stride, padding, dilation, transposed, extra, groups, wanted = args
     if not _is_ours(x, weight): return below(grad, x, weight, *args)
     plain = _is_plain(x, dilation, transposed)
     by_patches = plain and groups == 1 and wanted[1] and grad.numel() <= 2*len(weight)**2
-    if _is_unsound(x, weight, *args[1:-1], for_weight=wanted[1] and not by_patches):
+    if _is_unsound(x, weight, stride, padding, dilation, transposed, extra, groups, for_weight=wanted[1] and not by_patches):
         return in_fp32('convolution_backward', below, *((grad, x, weight) if x.ndim == 4 and not transposed else _contiguous(grad, x, weight)), *args)
     if not plain: return below(grad, x, weight, *args)
     last, depthwise = _is_last(x, weight), 1 < groups == x.shape[1] == len(weight)

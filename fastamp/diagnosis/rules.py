@@ -109,7 +109,7 @@ def too_fine(y:Tensor, mode:AMPMode) -> Fine|None:
     "Do the values `y`, or those of one of its columns, vary by less than four of the steps that `mode` has there?"
     y = y.detach().as_subclass(Tensor).float()
     if y.numel() < 4 or 0 <= y.min() and y.max() <= 1 and y.median() == 1: return None  # Too few, or labels
-    large = y.T[y.abs().median(0).values > 16] if y.ndim == 2 and len(y) >= 8 else []
+    large = y.T[y.abs().median(0).values > 16] if y.ndim == 2 and len(y) >= 8 else torch.empty(0)
     for values in (y, *large[::len(large)//65 + 1]):  # Of many more columns, one would vary little by chance.
         size, spread = float(values.abs().median()), float(values.std())
         if 0 < size < math.inf and 0 < spread < 4*(step := torch.finfo(mode.dtype).eps*2**math.floor(math.log2(size))): return Fine(size, spread, step)
