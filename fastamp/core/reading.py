@@ -52,6 +52,7 @@ def _names(code:CodeType) -> frozenset[str]:
     assigned = [f'{name}=' for name in _assigned([*dis.get_instructions(code)])]
     return frozenset([*code.co_names, *assigned]).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
+# %% ../../nbs/api/core/11_reading.ipynb #7be0a412
 def _referred_to(f:FunctionType) -> Iterator:
     yield from (f.__globals__[name] for name in _names(f.__code__) if name in f.__globals__)
     yield from (*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values())
