@@ -1,4 +1,4 @@
-"The kernels chosen on a CPU with 16-bit arithmetic, against fp32's"
+"The kernels chosen on a CPU with 16-bit arithmetic, against float64: for a few odd shapes, torch's fp32 kernels are wrong too"
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch import nn
 from fastamp.compute.native import chosen
 from fastamp.core.undo import Undo
 
+pytestmark = pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason='oneDNN has no bf16 here, so fastamp never chooses these kernels')
 pair = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))
 layouts = st.sampled_from([torch.contiguous_format, torch.channels_last])
 
@@ -26,7 +27,7 @@ def test_any_convolution(n, channels, size, kernel, stride, padding, x_layout, w
         y = F.conv2d(*args, stride, padding, groups=groups)
         return y, *torch.autograd.grad(y, [t for t in args if t.requires_grad], torch.arange(y.numel()).view(y.shape).sin().bfloat16().to(dtype))
     with chosen.on(Undo()): ours = results(torch.bfloat16)
-    for got, want in zip(ours, results(torch.float32)): torch.testing.assert_close(got.float(), want, rtol=0, atol=.03*want.abs().max().item() + 1e-6)
+    for got, want in zip(ours, results(torch.float64)): torch.testing.assert_close(got.double(), want, rtol=0, atol=.03*want.abs().max().item() + 1e-6)
 
 
 UNSOUND = {'dilated depthwise': (lambda: nn.Conv2d(32, 32, 3, padding=4, dilation=4, groups=32), (40, 40)),
