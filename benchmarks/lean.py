@@ -17,8 +17,8 @@ from fastai.callback.all import Callback, ProgressCallback
 from sides import Fastai
 from torchao.optim import AdamW8bit
 
-from fastamp.core.display import Table
-from fastamp.core.hardware import describe
+from fastamp.utils.display import Table
+from fastamp.utils.hardware import describe
 
 ADAM = dict(betas=(.9, .99), eps=1e-5)  # fastai's
 BASE = 'fastamp bf16'

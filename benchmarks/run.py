@@ -12,10 +12,10 @@ from fastai.torch_core import default_device
 from sides import ByHand, Fastai, Lightning
 from workloads import workloads
 
-from fastamp.compute.memory import saved_bytes
-from fastamp.core.display import Table
-from fastamp.core.hardware import describe, kernels
-from fastamp.core.modes import AMPMode
+from fastamp.utils.memory import saved_bytes
+from fastamp.utils.display import Table
+from fastamp.utils.hardware import describe, kernels
+from fastamp.utils.modes import AMPMode
 
 BASE, FAST, LAST = 'fastai fp32', 'fastamp to_fast', 'fastamp bf16, channels-last'
 HAND, FABRIC, COMPILED = 'by hand, fp32', 'by hand, bf16', 'by hand, bf16, compiled'

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from fastai.basics import DataLoaders, Learner, noop
 from fastai.callback.all import ProgressCallback
 
-from fastamp.compute.memory import peak_bytes
-from fastamp.core.hardware import synchronize
-from fastamp.core.tensors import floats
+from fastamp.utils.memory import peak_bytes
+from fastamp.utils.hardware import synchronize
+from fastamp.utils.tensors import floats
 
 for part in 'pytorch', 'fabric': logging.getLogger(f'lightning.{part}').setLevel(logging.ERROR)
 # Importing Lightning sets this. It would slow a check that fastai's loop makes at every batch.

@@ -12,7 +12,7 @@ import transformers
 from fastai.basics import DataLoaders, Learner, nn, set_seed
 from sklearn.datasets import load_sample_images
 
-from fastamp.core.hardware import describe
+from fastamp.utils.hardware import describe
 
 TIMM = """resnet10t resnet26d resnext26ts seresnet18 ecaresnet26t res2net50_26w_4s resnest14d skresnet18 resnetv2_50 regnetx_002 regnety_002 regnetz_005
 densenet121 dla34 dpn68 cspdarknet53 ese_vovnet19b_dw efficientnet_lite0 efficientnetv2_rw_t mixnet_s mobilenetv3_small_050 mobilenetv4_conv_small lcnet_050

@@ -2,9 +2,18 @@
 
 The names here are public, and so are `precision`, `layout` and `demo`. The other submodules are internal.
 """
-from .core.modes import AMPMode
+import sys as _sys
+
+import fastai.callback.all as _callbacks
+
 from .layout import ChannelsLast
 from .precision import MixedPrecision
-from .tools import batchsize, check, context, export, fast, report  # noqa: F401 (each adds a method to Learner)
+from .tools import batchsize, check as _check, context, export, fast, report  # noqa: F401 (each adds a method to Learner)
+from .utils.modes import AMPMode
 
 __all__ = ['AMPMode', 'MixedPrecision', 'ChannelsLast']
+
+# A later `from fastai.vision.all import *` must give these too. Each `all` takes them from `fastai.callback.all` when it is first imported.
+for _name, _module in [*_sys.modules.items()]:
+    if _module is _callbacks or _name.startswith('fastai.') and _name.endswith('.all') and hasattr(_module, 'MixedPrecision'):
+        vars(_module).update(AMPMode=AMPMode, MixedPrecision=MixedPrecision, ChannelsLast=ChannelsLast)

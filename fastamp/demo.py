@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['digits_learner', 'activation_bytes', 'main']
 
-# %% ../nbs/api/demo.ipynb #b8f20f38
+# %% ../nbs/api/demo.ipynb #3a2b7389
 import argparse, time
 from statistics import median
 import torch
@@ -16,13 +16,14 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.metrics import accuracy
 from fastai.torch_core import default_device, set_seed
-from .compute.memory import saved_bytes
-from .core.display import Table, in_units
-from .core.hardware import describe, kernels, synchronize
-from .core.modes import AMPMode
-from .core.undo import Undo
+from .utils.memory import saved_bytes
+from .utils.display import Table, in_units
+from .utils.hardware import describe, kernels, synchronize
+from .utils.modes import AMPMode
+from .utils.undo import Undo
 from .layout import ChannelsLast
-from .learner.trial import play_batch, rehearse, start_trial, training_batches
+from .train.dryrun import DryRun, play_batch
+from .train.loop import guard_of
 
 # %% ../nbs/api/demo.ipynb #3947e3ed
 import fastai.callback.schedule  # noqa: F401 (adds fit_one_cycle to Learner)
@@ -46,16 +47,16 @@ class _Stopwatch(Callback):
     def before_batch(self) -> None: self.started = time.perf_counter()
     def after_batch(self) -> None: synchronize(self.x.device); self.seconds.append(time.perf_counter() - self.started)
 
-# %% ../nbs/api/demo.ipynb #2a327b88
+# %% ../nbs/api/demo.ipynb #ba42455f
 def activation_bytes(learn:Learner) -> int:
     "What one training step saves for its backward pass"
     with Undo() as undo:
-        start_trial(learn, undo, steps=True)
-        batch = next(training_batches(learn, 1))
+        dry, guard = DryRun(learn, undo, steps=True), guard_of(learn)
+        batch = next(dry.batches(1))
         def work() -> int:
             play_batch(learn, batch)  # The first may include the check.
             return saved_bytes(learn.model, lambda: play_batch(learn, batch))
-        return rehearse(learn, [cb for cb in learn.cbs if cb.order < 50], work)
+        return dry.play(work, [guard] if guard else [])
 
 # %% ../nbs/api/demo.ipynb #880f3369
 def main(argv:list[str]|None=None) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ChannelsLast']
 
-# %% ../nbs/api/layout.ipynb #f714dff9
+# %% ../nbs/api/layout.ipynb #faa045ee
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
@@ -13,67 +13,28 @@ import torch
 import fastai.callback.channelslast as fastai_layout
 from fastai.callback.core import Callback
 from fastai.learner import Learner
-from fastcore.basics import noop, patch
+from fastcore.basics import patch
 from fastcore.meta import delegates
-from .core.display import warn
-from .core.hardware import model_device
-from .core.modes import AMPMode
-from .core.rollback import Rollback
-from .core.snapshot import Snapshot
-from .core.undo import Undo
-from .learner.plugin import Plugin, precision_of
-from .learner.record import record_of
-from .learner.trial import state_owners
-from .optim.fused import is_fused
-from .optim.strides import contiguous, is_channels_last, is_view_error, set_layout
-from .optim.zeros import zero_grads
+from .cast.layout import contiguous, has_channels_last_weights, is_view_error, layout_modules, use_channels_last
+from .optim.strides import match_state
 from .precision import MixedPrecision, present_options, set_precision
-from .training.guard import guard_of
+from .train import messages
+from .train.batch import Phase
+from .train.loop import guard_of, sync_guard
+from .train.plugin import Plugin, precision_of
+from .utils.display import warn
+from .utils.modes import AMPMode
+from .utils.undo import Undo
 
-# %% ../nbs/api/layout.ipynb #8eb4014c
-class _BacksOut(Plugin):
-    "Goes back to the contiguous layout if a `.view` fails, and never applies a step twice"
-    _gave_up = _stepped = False
-    _known = 0, 0  # The optimizer, and the number of trainable tensors, that have stepped in this layout
-    def _step_ended(self, taken:bool) -> None: self.__dict__['_stepped'] = True
+# %% ../nbs/api/layout.ipynb #b1b9ed00
+class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
+    "Compute convolutions in the channels-last layout. The weights keep their strides."
+    needs_guard = True  # To run a batch again
+    _stateattrs = ('_modules_found', '_in_batch')
+    _modules_found: list = []
+    _in_batch: Undo|None = None
+    _gave_up = False
 
-    def _inside_step(self, step:Callable) -> None:
-        "An optimizer that views its gradients fails half-way. The first time that it meets these weights, there is a way back."
-        opt, model = self.learn.opt, self.learn.model
-        self.__dict__['_stepped'], known = True, (id(opt), sum(p.requires_grad for p in model.parameters()) if self.learn.iter == 0 else self._known[1])
-        untried = known != self._known and not is_fused(opt) and is_channels_last(model)
-        before, self.__dict__['_known'] = Snapshot([opt], model_device(model), copy_all=True) if untried else None, known
-        try: return step()
-        except RuntimeError as e:
-            if not (before and is_view_error(e)): raise
-        before.restore()
-        set_layout(model, False, opt)
-        step()
-        self._give_up()
-
-    def _inside_batch(self, run:Callable) -> None:
-        learn, self.__dict__['_stepped'] = self.learn, False
-        guarded = learn.training and guard_of(learn)  # It undoes a batch that fails.
-        undo = Rollback(state_owners(learn)).take(values=True) if learn.iter == 0 and not guarded else noop  # A `.view` nearly always fails at once.
-        try: return run()
-        except RuntimeError as e:
-            if not (is_view_error(e) and is_channels_last(learn.model)): raise
-        if not (cut_short := self._stepped): undo()
-        if learn.training: zero_grads(learn.model.parameters())
-        set_layout(learn.model, False, learn.opt)
-        with Undo() as retry:
-            retry.shadow(self, _gave_up=True)  # Or a callback's `amp_ctx` would bring the layout back.
-            if not cut_short: run()  # If this fails too, the layout was not the cause.
-        self._give_up(cut_short)
-
-    def _give_up(self, cut_short:bool=False) -> None:
-        self._gave_up = True
-        warn("The model or a callback calls `.view` on a tensor that channels-last reorders, so the model is back in the contiguous layout. "
-             "To use channels-last, replace that `.view` with `.reshape`." + " That step was cut short, so some weights may have missed it."*cut_short)
-
-# %% ../nbs/api/layout.ipynb #0bc9c376
-class ChannelsLast(_BacksOut, fastai_layout.ChannelsLast):
-    "Put the model in the channels-last layout, where it stays until `to_contiguous`"
     @delegates(MixedPrecision)
     def __init__(self,
         amp_mode:Any=None, # With a mode, bring mixed precision along
@@ -86,27 +47,65 @@ class ChannelsLast(_BacksOut, fastai_layout.ChannelsLast):
             MixedPrecision(**kwargs)  # A misspelling gets its own message.
             raise TypeError(f"`{next(iter(kwargs))}` is an option of mixed precision. Give `ChannelsLast` an `amp_mode`, or leave it out.")
 
-    def before_fit(self) -> None: set_layout(self.learn.model, not self._gave_up, self.learn.opt)
-    def after_pred(self) -> None: self.learn.pred = contiguous(self.learn.pred)  # Losses and metrics often call `.view`.
-
     def _validate(self, learn:Learner) -> None:
         if self._precision: self._precision._validate(learn)
+
     def _added(self, learn:Learner) -> None:
-        record_of(learn, adopt=True)
+        sync_guard(learn, needed=True)
         if self._precision: learn.add_cb(self._precision)
+
     def _removed(self, learn:Learner) -> None:
         if self._precision in learn.cbs: learn.remove_cb(self._precision)
+        sync_guard(learn, needed=False)
 
-# %% ../nbs/api/layout.ipynb #3f69fe50
+    @property
+    def _in_use(self) -> bool: return bool(self._modules_found) and not self._gave_up
+
+    def _install(self, undo:Undo, modules:list) -> None:
+        "Use the layout until `undo` closes, in whichever thread"
+        if not self._gave_up: undo.share((id(self.learn.model), 'layout'), lambda shared: use_channels_last(shared, modules))
+
+    def before_fit(self) -> None: "Do nothing, where fastai's callback reorders the weights"
+
+    def _inside_train(self, run:Callable) -> None:
+        self._modules_found = layout_modules(self.learn.model)
+        run()
+    _inside_validate = _inside_train
+
+    def _around_batch(self, run:Callable) -> None:
+        with Undo() as undo:
+            undo.shadow(self, _in_batch=undo)
+            self._install(undo, self._modules_found)
+            run()
+
+    def _inside_batch(self, run:Callable) -> None:
+        "If a `.view` fails, run the batch again in the contiguous layout, and stay there if that works"
+        try: return run()
+        except RuntimeError as error:
+            guard, in_batch = guard_of(self.learn), self._in_batch
+            if not (is_view_error(error) and self._in_use and guard and in_batch): raise
+            batch = guard._fit.batch
+            if batch.phase is Phase.STEP: raise  # The optimizer meets no tensor that we reorder.
+        in_batch.close()
+        cut_short = batch.phase is Phase.DONE
+        self._gave_up = True
+        try: run()
+        except RuntimeError as error:
+            if is_view_error(error): self._gave_up = False  # The layout was not the cause.
+            raise
+        finally:
+            if self._gave_up: warn(messages.left_channels_last(cut_short))
+
+    def after_pred(self) -> None: self.learn.pred = contiguous(self.learn.pred)  # Losses and metrics often call `.view`.
+
+# %% ../nbs/api/layout.ipynb #a16a926a
 def set_layout_cb(learn:Learner, channels_last:bool) -> Learner:
     "Give the learner one `ChannelsLast` callback or none. A precision that an old one brought along stays."
     for cb in [cb for cb in learn.cbs if isinstance(cb, fastai_layout.ChannelsLast)]:
         with Undo() as undo:
             undo.shadow(cb, _precision=None)
             learn.remove_cb(cb)
-    if channels_last: return learn.add_cb(ChannelsLast())
-    set_layout(learn.model, False, learn.opt)
-    return learn
+    return learn.add_cb(ChannelsLast()) if channels_last else learn
 
 # %% ../nbs/api/layout.ipynb #0e4b00cd
 @patch
@@ -125,10 +124,13 @@ def to_channels_last(self:Learner,
 
 Learner.to_channelslast = Learner.to_channels_last  # fastai's spelling
 
-# %% ../nbs/api/layout.ipynb #aab40b01
+# %% ../nbs/api/layout.ipynb #3bbee200
 @patch
 def to_contiguous(self:Learner,
     to_fp32:bool=False # Stop using mixed precision too
 ) -> Learner:
     "Go back to the default layout"
+    if has_channels_last_weights(self.model):  # As fastai's own callback leaves them
+        self.model.to(memory_format=torch.contiguous_format)
+        match_state(self.opt)
     return set_layout_cb(self.to_fp32() if to_fp32 else self, False)

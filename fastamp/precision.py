@@ -5,37 +5,31 @@
 # %% auto #0
 __all__ = ['MixedPrecision']
 
-# %% ../nbs/api/precision.ipynb #e77b0f54
+# %% ../nbs/api/precision.ipynb #17a30266
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
 from weakref import ref
 import fastai.callback.fp16 as fastai_fp16
-from fastai.callback.core import CancelStepException
 from fastai.learner import Learner
 from fastcore.basics import noop, patch
 from fastcore.meta import delegates
-from .core.display import warn
-from .core.modes import AMPMode
-from .core.modules import is_inside, named_modules, patterns, resolve
-from .core.tensors import widen
-from .core.undo import Undo
-from .diagnosis.compare import is_layer
-from .learner.grounds import bare_model
-from .learner.losses import may_use_bce
-from .learner.plugin import PRECISIONS, precision_of
-from .learner.record import count_lost
-from .optim.lean import lean_parts
+from .check.compare import is_layer
+from .lean.memory import lean_parts
 from .optim.scaler import scaler_options
-from .training.batch import Batch, Phase
-from .training.columns import ColumnNames, ColumnValues
-from .training.guard import BatchGuard
-from .training.repairs import Repairs
-from .training.run import Run
+from .train.batch import Batch
+from .train.columns import ColumnNames, ColumnValues
+from .train.fit import Fit
+from .train.loop import BatchGuard
+from .train.options import Options
+from .train.plugin import PRECISIONS, precision_of
+from .utils.display import warn
+from .utils.modes import AMPMode
+from .utils.modules import is_inside, named_modules, patterns, resolve, unwrap
+from .utils.undo import Undo
 
-# %% ../nbs/api/precision.ipynb #facb2ce1
-from fastamp.learner import checkpoint  # noqa: F401 (these two override methods of Learner)
-from fastamp.training import lrfind  # noqa: F401
+# %% ../nbs/api/precision.ipynb #428ed1cc
+from fastamp.train import checkpoint, lrfind, plain  # noqa: F401 (these patch fastai's classes)
 
 # %% ../nbs/api/precision.ipynb #786c089c
 _OPTIONS = ('amp_mode', 'autocast_kwargs', 'fused', 'keep_fp32', 'check', 'log', 'lean')
@@ -48,72 +42,34 @@ def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
         if k in ('dtype', 'device', 'device_type'): hint = " The dtype follows `amp_mode`, and the device follows the model."
         raise TypeError(f"{where} has no option `{k}`.{hint} Its options are: {', '.join(known)}.")
 
-# %% ../nbs/api/precision.ipynb #0ddadb5f
+# %% ../nbs/api/precision.ipynb #cfb4cf66
 class _Autocast:
-    "`MixedPrecision.autocast`. Entering it casts as the forward pass does; leaving it first suspends the batch's own casting."
-    def __init__(self, run:Run): self.run, self.entered, self.suspended = run, list[Undo](), list[Batch]()
+    "`MixedPrecision.autocast`. Entering it casts as the forward pass does. Leaving it first suspends the batch's own casting."
+    def __init__(self, fit:Fit):
+        self.fit = fit
+        self.entered: list[Undo] = []
+        self.suspended: Batch|None = None
+
     def __enter__(self) -> None:
-        if self.run.batch in self.suspended: undo = self.run.batch.casting
-        else: self.entered.append(undo := Undo())
-        undo.enter(self.run.scope.autocast)
-        self.suspended = []
+        if self.suspended is self.fit.batch: undo = self.fit.batch.through_loss
+        else:
+            undo = Undo()
+            self.entered.append(undo)
+        undo.enter(self.fit.policy.autocast)
+        self.suspended = None
+
     def __exit__(self, *exc:object) -> None:
         if self.entered: return self.entered.pop().close()
-        self.run.batch.casting.close()
-        self.suspended = [self.run.batch]
+        self.fit.batch.through_loss.close()
+        self.suspended = self.fit.batch
 
-# %% ../nbs/api/precision.ipynb #b3065a93
-class _Options(BatchGuard):
-    "What `MixedPrecision` does with its options"
-    lean: tuple[str, ...] = ()
-    _names = list[str]()
-    _named_in: Callable = staticmethod(noop)
-    def _validate(self, learn:Learner) -> None:
-        # Names outlast modules and classes, which distributed training replaces when it converts BatchNorm.
-        self._names, self._named_in = resolve(learn.model, self.keep_fp32), ref(bare_model(learn))
-
-    def _added(self, learn:Learner) -> None:
-        super()._added(learn)
-        layers = [name for name, m in named_modules(learn.model).items() if is_layer(m)]
-        if self._names and all(any(is_inside(name, kept) for kept in self._names) for name in layers):
-            warn(f"`keep_fp32` selects the whole model, so nothing runs in {self.amp_mode}. Name fewer modules, or call `learn.to_fp32()`.")
-
-    def _repairs(self, learn:Learner, mode:Any) -> Repairs:
-        return Repairs(learn, AMPMode(mode), self.check, [*self.keep_fp32, *self._names], self._named_in(), 'activations' in self.lean)
-
-    def _new_run(self) -> Run:
-        self._autocast = _Autocast(run := Run(self._repairs(self.learn, self.amp_mode), self.autocast_kwargs, self.kwargs))
-        return run
-
-    def _around_fit(self, fit:Callable) -> None:
-        logs = self.log and not self._fitting and 'recorder' in vars(self.learn)
-        if not self._fitting: self.scales: list[float] = []
-        with self.learn.added_cbs([ColumnNames(), ColumnValues()] if logs else []): super()._around_fit(fit)
-
-    def before_fit(self) -> None: self._run().start_lean(self.lean if self._fitting else ())
-
-    def _inside_backward(self, backward:Callable) -> None:
-        scaler = (run := self._run()).scaler
-        with Undo() as undo:
-            if scaler.scaled and not run.is_watched('before_backward'): scaler.start_from_scale(self.learn.loss_grad, undo)
-            if run.lean.asked: run.lean.start_backward(undo, run.piled)
-            super()._inside_backward(backward)
-        scaler.expecting = False
-
-    def _inside_step(self, step:Callable) -> None:
-        if (run := self._run()).scaler.scaled and not run.scaler.unscaled:  # A later callback has run a second, scaled backward pass.
-            run.scaler.unscale_(run)
-            if not run.judge(): raise CancelStepException()
-        count_lost(run.record, run.updates.step(step))
-
-    @property
-    def autocast(self) -> Any:
-        "During a fit, a context that casts as the forward pass does"
-        return self._autocast if self._recovery else None
-
-# %% ../nbs/api/precision.ipynb #3956968b
-class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
+# %% ../nbs/api/precision.ipynb #5c2be2c2
+class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
     "Train and predict in fp16 or bf16, on whatever device the model is on"
+    _names = list[str]()  # Of the modules that `keep_fp32` selected. They outlast the modules, which distributed training may replace.
+    _named_in: Callable = staticmethod(noop)  # A weak reference to the model that they were found in
+    _autocast: _Autocast|None = None
+
     def __init__(self,
         amp_mode:Any='fp16', # 'fp16', 'bf16', or anything else that `AMPMode` takes
         *,
@@ -129,7 +85,9 @@ class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
         growth_interval:int|None=None,
         **others:Any
     ):
-        self.amp_mode, self.autocast_kwargs, self.keep_fp32 = AMPMode(amp_mode), dict(autocast_kwargs or {}), patterns(keep_fp32)
+        self.amp_mode = AMPMode(amp_mode)
+        self.autocast_kwargs = dict(autocast_kwargs or {})
+        self.keep_fp32 = patterns(keep_fp32)
         _reject_unknown(others, _OPTIONS + _SCALER_OPTIONS, 'MixedPrecision')
         _reject_unknown(self.autocast_kwargs, ('cache_enabled', 'enabled'), '`autocast_kwargs`')
         if check not in (True, False, 'raise'): raise ValueError(f"`check` must be True, False or 'raise', not {check!r}.")
@@ -137,48 +95,45 @@ class MixedPrecision(_Options, fastai_fp16.MixedPrecision):
             warn("`enabled=False` has no effect, as in fastai: fp16 always scales the loss. For no mixed precision, call `learn.to_fp32()`.")
         given = zip(_SCALER_OPTIONS, (init_scale, growth_factor, backoff_factor, growth_interval))
         self.kwargs = scaler_options({name: value for name, value in given if value is not None})
-        self.fused, self.check, self.log, self.lean, self.scales = fused, check, log, lean_parts(lean), []
+        self.check = check if check == 'raise' else bool(check)
+        self.fused, self.log, self.lean = fused, log, lean_parts(lean)
+        self.scales: list[float] = []
 
-    def before_batch(self) -> None:
-        "Put the fp32 modules and the kernels in place, and enter autocast"
-        run = self._run()
-        batch = run.begin()
-        run.scope.install(batch.scope)
-        batch.casting.enter(run.scope.autocast)
-        if run.lean.asked: run.lean.start_forward(batch.casting, run.scope.device.type, run.spared, run.rollback.note if batch.training else noop)
-    _begin_again = before_batch
+    def _options(self) -> Options:
+        return Options(mode=AMPMode(self.amp_mode), casts=True, autocast_kwargs=self.autocast_kwargs, scaler_kwargs=self.kwargs, fused=self.fused,
+                       check=self.check, lean=self.lean, keep_fp32=[*self.keep_fp32, *self._names], named_in=self._named_in())
 
-    def after_pred(self) -> None:
-        "Widen the prediction, keeping its structure"
-        self.learn.pred = widen(self.learn.pred, objects=True)
-        if (run := self._run()).batch.phase is not Phase.FORWARD: return
-        run.lean.start_loss()
-        run.scope.start_loss(run.batch.casting, may_use_bce(self.learn.loss_func) or run.is_watched('after_pred', 'after_loss'))
+    def _validate(self, learn:Learner) -> None:
+        self._names, self._named_in = resolve(learn.model, self.keep_fp32), ref(unwrap(learn.model))
 
-    def after_loss(self) -> None:
-        "Leave autocast"
-        self._run().batch.casting.close()
-        if len(self.learn.yb): self.learn.loss, self.learn.loss_grad = widen(self.learn.loss), widen(self.learn.loss_grad)
-        super().after_loss()
+    def _added(self, learn:Learner) -> None:
+        super()._added(learn)
+        layers = [name for name, m in named_modules(learn.model).items() if is_layer(m)]
+        if self._names and all(any(is_inside(name, kept) for kept in self._names) for name in layers):
+            warn(f"`keep_fp32` selects the whole model, so nothing runs in {self.amp_mode}. Name fewer modules, or call `learn.to_fp32()`.")
 
-    def before_backward(self) -> None:
-        "Scale the loss, in fp16"
-        super().before_backward()
-        if (run := self._run()).batch.phase is Phase.BACKWARD: self.learn.loss_grad = run.scaler.scale(self.learn.loss_grad)
+    def _around_fit(self, run:Callable) -> None:
+        if self._in_fit: return run()  # A callback has started a fit inside this one.
+        self.scales = []
+        columns = [ColumnNames(), ColumnValues()] if self.log and 'recorder' in vars(self.learn) else []
+        with self.learn.added_cbs(columns): super()._around_fit(run)
 
     def before_step(self) -> None:
-        "Unscale the gradients, and skip the step if they or the loss are not finite"
-        run = self._run()
-        run.scaler.unscale_(run)
-        self.__dict__['skipped'] = not run.judge()
-        if self.skipped: raise CancelStepException()
-        self.scales.append(run.scaler.get_scale())
+        "Skip the step if the gradients are not finite, and else note its scale"
+        super().before_step()
+        self.scales.append(self._fit.scaler.loss_scale)
 
-    def after_step(self) -> None:
-        "Count a step that was taken, and grow the scale when it is time"
-        self._run().step_ended(taken=True)
+    def _close_fit(self) -> None:
+        super()._close_fit()
+        self.__dict__['_autocast'] = None
 
-# %% ../nbs/api/precision.ipynb #15e86b62
+    @property
+    def autocast(self) -> Any:
+        "During a fit, a context that casts as the forward pass does"
+        if self._open_fit and not self._autocast: self._autocast = _Autocast(self._open_fit)
+        return self._autocast
+
+# %% ../nbs/api/precision.ipynb #f7a94af3
 def set_precision(learn:Learner, cb:MixedPrecision|None) -> Learner:
     "Make `cb` the learner's only precision callback"
     if cb: cb._validate(learn)
@@ -187,8 +142,11 @@ def set_precision(learn:Learner, cb:MixedPrecision|None) -> Learner:
 
 def present_options(learn:Learner, **changes:Any) -> dict:
     "The arguments that would make a `MixedPrecision` like the learner's, which may be fastai's own, with `changes`"
-    if not isinstance(cb := precision_of(learn), fastai_fp16.MixedPrecision): return changes
-    return {k: vars(cb)[k] for k in _OPTIONS if k in vars(cb)} | {k: v for k, v in cb.kwargs.items() if k != 'enabled'} | changes
+    cb = precision_of(learn)
+    if not isinstance(cb, fastai_fp16.MixedPrecision): return changes
+    own = {k: v for k, v in vars(cb).items() if k in _OPTIONS}
+    scalers = {k: v for k, v in cb.kwargs.items() if k != 'enabled'}
+    return own | scalers | changes
 
 # %% ../nbs/api/precision.ipynb #3e81e141
 @patch

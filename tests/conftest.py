@@ -9,7 +9,7 @@ import pytest
 import torch
 from fastai.torch_core import defaults
 
-import fastamp.core.hardware
+import fastamp.utils.hardware
 from helpers import assert_no_leak
 
 
@@ -38,7 +38,7 @@ def cuda(monkeypatch):
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False): yield 'cuda'
 
 
-NATIVE = [str(m) for m in fastamp.AMPMode if fastamp.core.hardware.kernels(torch.device('cpu'), m) == 'native']
+NATIVE = [str(m) for m in fastamp.AMPMode if fastamp.utils.hardware.kernels(torch.device('cpu'), m) == 'native']
 
 @pytest.fixture(params=['fp16', 'bf16', *(f'widened {m}' for m in NATIVE)])
 def mode(request, monkeypatch):
@@ -63,7 +63,7 @@ def native_cpu(monkeypatch):
     "Pose as a CPU with 16-bit arithmetic"
     real = dict(torch.cpu.get_capabilities())
     monkeypatch.setattr(torch.cpu, 'get_capabilities', lambda: real | dict(amx_bf16=True, amx_fp16=True))
-    assert fastamp.core.hardware.kernels(torch.device('cpu'), fastamp.AMPMode.FP16) == 'native'
+    assert fastamp.utils.hardware.kernels(torch.device('cpu'), fastamp.AMPMode.FP16) == 'native'
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from fastai.callback.all import ProgressCallback
 from torch import nn
 
 import fastamp  # noqa: F401
-from fastamp.compute.kernels import registry
+from fastamp.cast.kernels import registry
+from fastamp.utils.writes import _watches
 
 DTYPES = dict(fp16=torch.float16, bf16=torch.bfloat16, fp32=torch.float32)
 
@@ -68,14 +69,19 @@ def assert_same(a, b): torch.testing.assert_close(a, b, rtol=0, atol=0, equal_na
 def assert_finite(learn): assert all(t.isfinite().all() for t in learn.model.state_dict().values())
 
 
+def is_stand_in(thing):
+    "Whether `thing` has a subclass that passes for its own class"
+    return any(base.__name__ == type(thing).__name__ and base.__module__ == type(thing).__module__ for base in type(thing).__bases__)
+
+
 def assert_no_leak(learn=None):
     assert not torch.is_autocast_enabled('cpu') and not torch.is_autocast_enabled('cuda')
     assert torch.autocast_increment_nesting() == 1
     torch.autocast_decrement_nesting()
     assert torch._C._is_torch_function_enabled() and not torch.is_inference_mode_enabled()
-    assert not torch.overrides._get_current_function_mode_stack() and not registry.users and not registry.active
+    assert not torch.overrides._get_current_function_mode_stack() and not registry.users and not registry.active and not _watches
     if learn is None: return
-    assert not any('forward' in vars(m) or m.forward.__module__ == 'fastamp.compute.scope' for m in learn.model.modules())
+    assert not any('forward' in vars(m) or is_stand_in(m) for m in learn.model.modules())
     assert not (learn.opt and {'step', 'zero_grad'} & set(vars(learn.opt))) and learn.recorder.run_train
 
 

@@ -6,7 +6,7 @@ from fastai.basics import SGD, params
 from fastai.callback.all import GradientAccumulation
 from helpers import *
 
-from fastamp.compute.memory import peak_bytes
+from fastamp.utils.memory import peak_bytes
 
 
 def deep(): return nn.Sequential(nn.Linear(8, 128), *[nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128), nn.GELU()) for _ in range(8)], nn.Linear(128, 1))

@@ -6,7 +6,7 @@ from fastai.callback.all import ActivationStats, CSVLogger, MixUp
 from helpers import *
 from sick import *
 
-from fastamp.compute.memory import peak_bytes
+from fastamp.utils.memory import peak_bytes
 
 
 @pytest.mark.parametrize('keep, expected', [(lambda m: m[3], [3]), (lambda m: nn.Linear, [0, 3]), (lambda m: '0', [0]), (lambda m: '[12]', [1, 2]),

@@ -7,9 +7,9 @@ import pytest
 from helpers import *
 
 from fastamp import AMPMode
-from fastamp.compute.kernels import widened
-from fastamp.core import hardware
-from fastamp.core.undo import Undo
+from fastamp.cast.kernels import widened
+from fastamp.utils import hardware
+from fastamp.utils.undo import Undo
 
 CPU, CUDA, MPS = map(torch.device, ('cpu', 'cuda', 'mps'))
 

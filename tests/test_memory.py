@@ -5,7 +5,7 @@ import pytest
 from fastai.basics import SGD
 from helpers import *
 
-from fastamp.compute.memory import peak_bytes
+from fastamp.utils.memory import peak_bytes
 
 
 class LoRA(nn.Module):

@@ -6,8 +6,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fastamp.compute.native import chosen
-from fastamp.core.undo import Undo
+from fastamp.cast.native import chosen
+from fastamp.utils.undo import Undo
 
 pytestmark = pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason='oneDNN has no bf16 here, so fastamp never chooses these kernels')
 pair = lambda low, high: st.tuples(st.integers(low, high), st.integers(low, high))

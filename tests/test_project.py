@@ -25,7 +25,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     shutil.copytree(ROOT/'fastamp', tmp_path/'src/fastamp')
     for name in 'setup.py settings.ini pyproject.toml MANIFEST.in README.md LICENSE'.split(): shutil.copy(ROOT/name, tmp_path/'src')
     subprocess.run([sys.executable, '-m', 'pip', 'install', '-q', '--no-deps', '--target', 'site', './src'], check=True)
-    script = "import fastamp.demo, importlib.metadata as m; assert 'site' in fastamp.core.modes.__file__; print(*(r for r in m.requires('fastamp') if ';' not in r))"
+    script = "import fastamp.demo, importlib.metadata as m; assert 'site' in fastamp.utils.modes.__file__; print(*(r for r in m.requires('fastamp') if ';' not in r))"
     out = subprocess.run([sys.executable, '-c', script], env=os.environ | dict(PYTHONPATH='site'), check=True, capture_output=True, text=True).stdout
     needs = {r.name: r.specifier for r in map(Requirement, out.split())}
     assert list(needs) == ['torch', 'fastai', 'fastcore']

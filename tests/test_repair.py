@@ -58,7 +58,7 @@ def test_broken_kernels_end_in_a_good_guarded_fp32_run(mode, wrong, monkeypatch)
     assert 'Training in fp32' in warned[0]
     learn.save('m')
     monkeypatch.undo()
-    monkeypatch.setattr(fastamp.training.repairs, 'device_name', lambda device: 'a sound card')
+    monkeypatch.setattr(fastamp.train.repairs, 'device_name', lambda device: 'a sound card')
     with caught(): learn.fit(1)
     assert learn.amp_report().amp_mode == mode
 

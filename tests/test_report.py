@@ -8,7 +8,7 @@ from helpers import *
 from sick import *
 
 from fastamp import *
-from fastamp.learner.record import count_step
+from fastamp.train.state import state_of
 
 
 def test_it_tells_what_ran_and_not_what_was_asked(mode):
@@ -62,7 +62,7 @@ def test_plots():
 def test_the_record_stays_small():
     learn = make().to_fp16()
     learn.fit(1)
-    for i in range(1_000_000): count_step(learn.amp_state, 2.**(i % 7), i % 3 == 0)
+    for i in range(1_000_000): state_of(learn).count_step('fp16', 2.**(i % 7), i % 3 == 0)
     assert len(pickle.dumps(learn.amp_state)) < 30_000
 
 

@@ -11,7 +11,7 @@ from fixtures.write import learner as small_learner
 from helpers import *
 
 from fastamp import *
-from fastamp.compute.memory import peak_bytes
+from fastamp.utils.memory import peak_bytes
 
 GUARDS = dict(fp16=lambda o: o.to_fp16(init_scale=256), bf16=lambda o: o.to_bf16(), fp32=lambda o: o.to_fast('fp32', False, False, False))
 

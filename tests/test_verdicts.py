@@ -8,9 +8,9 @@ from sick import *
 
 def checks_in_fit(learn, epochs=1):
     "The steps at which the next fit examines a batch"
-    steps, examine = [], fastamp.training.repairs.Repairs.examine
+    steps, examine = [], fastamp.train.repairs.Repairs.examine
     with pytest.MonkeyPatch.context() as patch, caught():
-        patch.setattr('fastamp.training.repairs.Repairs.examine', lambda *a, **k: (steps.append(learn.amp_state['steps']), examine(*a, **k))[1])
+        patch.setattr('fastamp.train.repairs.Repairs.examine', lambda *a, **k: (steps.append(learn.amp_state['steps']), examine(*a, **k))[1])
         learn.fit(epochs)
     return steps
 

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/tools/07_batchsize.ipynb #e862daf2
-import gc, math, re, warnings
+# %% ../../nbs/api/tools/07_batchsize.ipynb #89e06c27
+import gc, math, re
 from collections.abc import Callable
 from contextlib import suppress
 from numbers import Real
@@ -15,20 +15,21 @@ import torch
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
 from fastcore.basics import patch
-from ..core.display import Table, in_units, warn
-from ..core.hardware import kernels, model_device, out_of_memory
-from ..core.modes import AMPMode
-from ..core.ranks import Ranks
-from ..core.undo import Undo, tidy
-from ..learner.plugin import PRECISIONS
-from ..learner.trial import all_params, free_batch, is_distributed, play_batch, rehearse, start_trial
-from ..optim.lean import PARTS
+from ..utils.display import Table, in_units, muted, warn
+from ..utils.hardware import kernels, out_of_memory
+from ..utils.modes import AMPMode
+from ..utils.ranks import Ranks
+from ..utils.undo import Undo, tidy
+from ..train.dryrun import DryRun, all_params, free_batch, play_batch
+from ..train.plugin import PRECISIONS, is_distributed
+from ..train.state import work_on_a_copy
+from ..lean.memory import PARTS
 from ..precision import MixedPrecision, present_options
 from .growth import find_reading
 from .loader import survey
 from .tuned import keep_autotuning_open, step_cbs
-from ..training.footprint import Footprint, footprint, held, keeps_gradients
-from ..training.guard import guard_of
+from ..train.footprint import Footprint, footprint, held, keeps_gradients
+from ..train.loop import guard_of
 
 # %% ../../nbs/api/tools/07_batchsize.ipynb #1b505aaa
 def largest_fit(
@@ -75,13 +76,15 @@ def _free_share(learn:Learner, device:torch.device, fraction:float) -> float:
     backend.empty_cache()
     return fraction*backend.mem_get_info(device)[0] + sum(held(learn, device))
 
-# %% ../../nbs/api/tools/07_batchsize.ipynb #e15390c8
+# %% ../../nbs/api/tools/07_batchsize.ipynb #120b45bf
 class _Meter:
-    "Inside a trial, measures steps of any size"
-    def __init__(self, learn:Learner, ranks:Ranks):
-        self.learn, self.ranks, self.device = learn, ranks, model_device(learn.model)
-        self.cbs, self.with_gradients, self.seen = step_cbs(learn), keeps_gradients(learn), survey(learn, seconds=5)
-        self.reading = find_reading(learn, self.seen.largest, lambda work: rehearse(learn, self.cbs, work))
+    "Measures steps of any size"
+    def __init__(self, dry:DryRun, ranks:Ranks):
+        self.dry, self.learn, self.device, self.ranks = dry, dry.learn, dry.device, ranks
+        self.cbs, self.with_gradients = step_cbs(dry.learn), keeps_gradients(dry.learn)
+        self.seen = survey(dry, seconds=5)
+        dry.find_handlers(self.seen.typical)
+        self.reading = find_reading(dry.learn, self.seen.largest, lambda work: dry.play(work, self.cbs))
         self.found: dict[int, Footprint] = {}
         self.gradient_bytes = 0
 
@@ -98,7 +101,11 @@ class _Meter:
 
     def measure(self, n:int, cbs:list) -> Footprint|None:
         "`None` if memory ran out"
-        try: return rehearse(self.learn, cbs, lambda: self._measure(n))
+        try:
+            with Undo() as undo:
+                work_on_a_copy(self.learn, undo)
+                self.learn.amp_state['scaler'].clear()  # A step holds the most while the loss scale is being searched for.
+                return self.dry.play(lambda: self._measure(n), cbs)
         except RuntimeError as e:
             if not out_of_memory(e, ran_smaller=n > 2): raise
         gc.collect()
@@ -137,7 +144,7 @@ def _warn_of_limits(learn:Learner, meter:_Meter, found:int, frozen:bool) -> None
     if hasattr(learn.dls.train, 'dataset') and found > size*len(learn.dls.train):
         warn(f"{found} items fit, which is more than an epoch has. Use at most {size*len(learn.dls.train)}, or a loader that drops its last batch yields none.")
 
-# %% ../../nbs/api/tools/07_batchsize.ipynb #2a5e4dd9
+# %% ../../nbs/api/tools/07_batchsize.ipynb #8ee86eed
 @patch
 @tidy
 def bs_find(self:Learner,
@@ -149,13 +156,11 @@ def bs_find(self:Learner,
     budget = None if max_memory is None else in_bytes(max_memory)
     if not (isinstance(fraction, Real) and 0 < fraction <= 1): raise ValueError(f"`fraction` must be above 0 and at most 1, not {fraction!r}.")
     ranks = Ranks.world() if is_distributed(self) else Ranks()
-    with Undo() as undo:
-        start_trial(self, undo, steps=True)
+    with muted(), Undo() as undo:
+        dry = DryRun(self, undo, steps=True)
         keep_autotuning_open(undo)
-        undo.enter(warnings.catch_warnings)
-        warnings.simplefilter('ignore')
-        budget = min(ranks.gather(budget or _free_share(self, model_device(self.model), fraction)))
-        meter, frozen = _Meter(self, ranks), any(not p.requires_grad for params in self.opt.param_lists for p in params)
+        budget = min(ranks.gather(budget or _free_share(self, dry.device, fraction)))
+        meter, frozen = _Meter(dry, ranks), any(not p.requires_grad for params in self.opt.param_lists for p in params)
         try: found = largest_fit(meter.need, meter.fixed, budget)
         except MemoryError as e:
             if (lean := meter.if_lean(2)) and sum(lean) <= budget: raise MemoryError(f"{e} With `lean=True`, two items take {in_units(sum(lean))}.") from None

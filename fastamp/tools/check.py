@@ -5,51 +5,67 @@
 # %% auto #0
 __all__ = ['AMPCheck']
 
-# %% ../../nbs/api/tools/02_check.ipynb #399735a4
-from collections.abc import Iterator
+# %% ../../nbs/api/tools/02_check.ipynb #10d0d761
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 from fastai.learner import Learner
 from fastcore.basics import patch
-from ..core.display import Table
-from ..core.hardware import device_name, model_device, require
-from ..core.modes import AMPMode
-from ..core.modules import label
-from ..core.ranks import Ranks
-from ..core.tensors import count_items
-from ..core.undo import Undo, tidy
-from ..diagnosis.exam import Verdict
-from ..diagnosis.fidelity import Agreement, in_words
-from ..diagnosis.plots import plot_layers
-from ..diagnosis.rules import batches_to_pool
-from ..learner.grounds import review_grounds
-from ..learner.plugin import precision_of
-from ..learner.trial import given_batches, has_targets, is_distributed, play_batch, protect_hooks, rehearse, shaping_cbs, start_trial, training_batches
+from ..utils.display import Table
+from ..utils.hardware import device_name, model_device, require
+from ..utils.modes import AMPMode
+from ..utils.modules import label
+from ..utils.ranks import Ranks
+from ..utils.tensors import count_items
+from ..utils.undo import Undo, tidy
+from ..check.exam import Verdict
+from ..check.fidelity import Agreement, in_words
+from ..check.plots import plot_layers
+from ..check.rules import batches_to_pool
+from ..cast.layout import is_view_error
+from ..layout import ChannelsLast
 from ..precision import MixedPrecision, present_options
 from .tuned import keep_autotuning_open, set_cuda_flags
-from ..training.repairs import Repairs
+from ..train.changes import review_changes
+from ..train.dryrun import DryRun, has_targets, play_batch, protect_hooks
+from ..train.fit import upcast_trainable
+from ..train.options import Options
+from ..train.plugin import is_distributed, precision_of
+from ..train.repairs import Repairs
 
-# %% ../../nbs/api/tools/02_check.ipynb #4964bf5d
+# %% ../../nbs/api/tools/02_check.ipynb #16acd1c5
 _KINDS = dict(overflow='overflow', kernel='wrong kernel', gradient='gradient', coarse='too coarse', unsupported='unsupported', fp32='also in fp32',
               magnified='magnified', choice='changed choices', loss='loss')
+
+def _notes(verdict:Verdict, repairs:Repairs) -> Iterator[str]:
+    "The sentences below the table of findings"
+    found, kept = verdict.findings, [*repairs.named()]
+    if len(found) > 8: yield f'And {len(found) - 8} more, in `findings`.'
+    if verdict.keep_fp32:
+        yield repairs.advice(verdict) + (' fastamp does so by itself on the first batch.' if repairs.options.check is True else '')
+    elif verdict.needs_fp32: yield f'No repair makes {verdict.mode} safe. {repairs.advice(verdict)}'
+    elif found: yield 'The precision is not to blame. Mend the data or the model, and check again.'
+    elif len(kept) > 4: yield f"With these in fp32: {', '.join(kept[:4])} and {len(kept) - 4} more."
+    elif kept: yield f"With these in fp32: {', '.join(kept)}."
+    if verdict.spared: yield f"These save their activations in 16 bits, since 8 would spoil their gradients: {', '.join(map(label, verdict.spared))}."
+    if verdict.agreement: yield f"{'With that, against' if found else 'Against'} fp32: {in_words(verdict.agreement)}."
+
+def _headline(verdict:Verdict) -> str:
+    if not verdict.findings: return 'safe'
+    return 'not safe as it stands' if verdict.keep_fp32 or verdict.needs_fp32 else 'cannot be judged'
 
 class AMPCheck:
     "The result of `check_amp`. It is truthy if the mode is safe as the learner stands."
     def __init__(self, verdict:Verdict, repairs:Repairs):
-        self.amp_mode, self.findings, self.keep_fp32 = verdict.mode, verdict.findings, repairs.made() | verdict.keep_fp32
-        self.spared = verdict.spared
-        self._verdict, found = verdict, verdict.findings
+        self.amp_mode, self.findings, self.spared = verdict.mode, verdict.findings, verdict.spared
+        self.keep_fp32 = repairs.made() | verdict.keep_fp32
         self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(verdict.agreement.get, Agreement.__annotations__)
-        rows = [[_KINDS[f.kind], f.module or '', f.reason.replace('`', "'")] for f in found[:8]]
-        notes = [f'And {len(found) - 8} more, in `findings`.']*(len(found) > 8)
-        if verdict.keep_fp32: notes.append(repairs.advice(verdict) + (' fastamp does so by itself on the first batch.' if repairs.check is True else ''))
-        elif verdict.needs_fp32: notes.append(f'No repair makes {verdict.mode} safe. {repairs.advice(verdict)}')
-        elif found: notes.append('The precision is not to blame. Mend the data or the model, and check again.')
-        elif kept := repairs.reasons(): notes.append(f"With these in fp32: {', '.join([*kept][:4])}{f' and {len(kept) - 4} more'*(len(kept) > 4)}.")
-        if verdict.spared: notes.append(f"These save their activations in 16 bits, since 8 would spoil their gradients: {', '.join(map(label, verdict.spared))}.")
-        if verdict.agreement: notes.append(f"{'With that, against' if found else 'Against'} fp32: {in_words(verdict.agreement)}.")
-        state = 'safe' if not found else 'not safe as it stands' if verdict.keep_fp32 or verdict.needs_fp32 else 'cannot be judged'
-        self._table = Table(f"{verdict.mode} on {device_name(model_device(repairs.learn.model))}: {state}", ['problem', 'module', 'detail'], rows, notes)
+        self._verdict = verdict
+        title = f"{verdict.mode} on {device_name(model_device(repairs.learn.model))}: {_headline(verdict)}"
+        rows = [[_KINDS[f.kind], f.module or '', f.reason.replace('`', "'")] for f in verdict.findings[:8]]
+        self._table = Table(title, ['problem', 'module', 'detail'], rows, [*_notes(verdict, repairs)])
 
     def __bool__(self) -> bool: return not self.findings
     def __repr__(self) -> str: return repr(self._table)
@@ -59,23 +75,38 @@ class AMPCheck:
         "Plot each layer's error (bf16) or range (fp16), and its gradient. Returns the two axes."
         return plot_layers(self._verdict, {f.module for f in self.findings} | set(self.keep_fp32))
 
-# %% ../../nbs/api/tools/02_check.ipynb #d3406b11
+# %% ../../nbs/api/tools/02_check.ipynb #99a8c5cf
 def repairs_for(learn:Learner, mode:AMPMode) -> Repairs:
     "The learner's options and repairs, as they would apply to `mode`"
-    return cb._repairs(learn, mode) if isinstance(cb := precision_of(learn), MixedPrecision) else Repairs(learn, mode)
+    cb = precision_of(learn)
+    return Repairs(learn, replace(cb._options(), mode=mode) if isinstance(cb, MixedPrecision) else Options(mode, casts=True, check=True))
 
-def examine(repairs:Repairs, batch:Any, ranks:Ranks, more:Iterator|None=None, training:bool=True) -> Verdict:
-    "Inside a trial, diagnose `batch` as the learner's callbacks hand it to the model. Small batches borrow targets from `more`."
-    learn, verdicts = repairs.learn, []
-    require(model_device(learn.model), repairs.mode)
+def examine(
+    dry:DryRun,
+    repairs:Repairs,
+    batch:Any,
+    ranks:Ranks,
+    more:Sequence=(), # Further batches, from which a small one borrows targets
+    stage:str='train', # Or 'validate', for the forward pass alone in evaluation mode
+    with_loss:bool=True
+) -> Verdict:
+    "Check `batch` as the learner's callbacks hand it to the model"
+    learn, verdicts = dry.learn, []
+    require(dry.device, repairs.mode)
     def work() -> None:
-        earlier = [other[-len(learn.yb):] for other in islice(more or (), batches_to_pool(learn.yb))]
-        verdicts.append(repairs.examine(ranks, gradients=training, all_cbs=True, earlier=earlier))
-    rehearse(learn, shaping_cbs(learn), lambda: play_batch(learn, batch, work), 'train' if training else 'validate')
+        if not with_loss: learn.yb = ()
+        earlier = [other[-len(learn.yb):] for other in more[:batches_to_pool(learn.yb)]]
+        verdicts.append(repairs.examine(ranks, gradients=stage == 'train', all_cbs=True, earlier=earlier))
+    if stage == 'train' and 'weights' not in repairs.options.lean: upcast_trainable(learn)  # As the fit would
+    dry.find_handlers(batch, stage, with_loss)
+    try: dry.play(partial(play_batch, learn, batch, work), stage=stage)
+    except RuntimeError as error:
+        if not (is_view_error(error) and dry.leave_out(ChannelsLast)): raise
+        dry.play(partial(play_batch, learn, batch, work), stage=stage)  # The fit would back out of channels-last too.
     if not verdicts: raise RuntimeError("A callback cancelled the first training batch, so there was nothing to check. Remove it for this call.")
     return verdicts[0]
 
-# %% ../../nbs/api/tools/02_check.ipynb #f12e69c1
+# %% ../../nbs/api/tools/02_check.ipynb #387b9cf6
 @patch
 @tidy
 def check_amp(self:Learner,
@@ -86,19 +117,20 @@ def check_amp(self:Learner,
     "Run one batch in 16 bits, and say what goes wrong. It leaves no trace."
     repairs = repairs_for(self, AMPMode(present_options(self).get('amp_mode', 'fp16') if amp_mode is None else amp_mode))
     with Undo() as undo:
-        start_trial(self, undo, dl=dl)
+        dry = DryRun(self, undo)
         set_cuda_flags(undo, None, 'tuned' in vars(self) and self.tuned.autotune)
         keep_autotuning_open(undo)
-        review_grounds(self, training=False)
-        batches = training_batches(self, 17) if dl is None else given_batches(dl, 17)
+        review_changes(self, training=False)
+        ranks = Ranks.world() if is_distributed(self) else Ranks()
+        batches = dry.batches(17) if dl is None else dry.given_batches(dl, 17)
         first = next(batches)
         more = [*islice(batches, batches_to_pool(self.yb) if has_targets(self, first) else 0)]
-        ranks, verdict = Ranks.world() if is_distributed(self) else Ranks(), None
-        if dl is not None:
+        if dl is None: verdict = examine(dry, repairs, first, ranks, more)
+        else:
             protect_hooks(self.model, undo)
-            verdict = examine(repairs, first, ranks, iter(more), training=False)
-        if not verdict or not verdict.findings and len(self.dls.train) and not ranks.any(not has_targets(self, first) or count_items(first) < 2):
-            verdict = examine(repairs, first, ranks, iter(more))
+            verdict = examine(dry, repairs, first, ranks, more, 'validate')
+            cannot_train = ranks.any(not has_targets(self, first) or count_items(first) < 2)
+            if len(self.dls.train) and not (verdict.findings or cannot_train): verdict = examine(dry, repairs, first, ranks, more)
         result = AMPCheck(verdict, repairs)
     if verbose: result._table.show()
     return result

@@ -5,65 +5,65 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/tools/09_context.ipynb #1e7ebbcf
+# %% ../../nbs/api/tools/09_context.ipynb #f7270959
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 import torch
-import fastai.callback.channelslast as fastai_layout
 import fastai.callback.fp16 as fastai_fp16
 from fastai.learner import Learner
 from fastcore.basics import patch
-from ..compute.scope import SafeBCE, Scope
-from ..core.hardware import model_device, require
-from ..core.modes import AMPMode
-from ..core.undo import Undo
-from ..learner.grounds import review_grounds
-from ..learner.plugin import precision_of
-from ..optim.strides import can_be_channels_last, is_channels_last, is_view_error, set_layout
-from ..precision import MixedPrecision
+from ..cast.fp32 import SafeBCE
+from ..cast.layout import is_view_error, layout_modules
+from ..cast.policy import CastPolicy
+from ..layout import ChannelsLast
 from .tuned import set_cuda_flags
-from ..training.guard import guard_of
-from ..training.repairs import Repairs
+from ..train.changes import review_changes
+from ..train.loop import guard_of
+from ..train.plugin import precision_of
+from ..train.repairs import Repairs
+from ..utils.hardware import model_device, require
+from ..utils.modes import AMPMode
+from ..utils.undo import Undo
 
-# %% ../../nbs/api/tools/09_context.ipynb #3feea81f
+# %% ../../nbs/api/tools/09_context.ipynb #858438f6
 class _UsersCode(SafeBCE):
-    "A backward pass under autocast would narrow the gradients of the fp32 layers, so it steps outside"
+    "A backward pass under autocast would round the gradients of the fp32 layers to 16 bits, so it steps outside"
     def __init__(self, device_type:str): self.device_type = device_type
     def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
         if func not in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad): return super().__torch_function__(func, types, args, kwargs)
         with torch.autocast(self.device_type, enabled=False): return func(*args, **(kwargs or {}))
 
-def _scope(learn:Learner) -> Scope|None:
-    cb, device = precision_of(learn), model_device(learn.model)
-    if isinstance(cb, MixedPrecision):
-        require(device, cb.amp_mode)
-        if cb.check: review_grounds(learn, training=False)
-        return cb._repairs(learn, cb.amp_mode).scope(dict(cache_enabled=False) | cb.autocast_kwargs)
-    if isinstance(cb, fastai_fp16.MixedPrecision) and device.type == 'cuda': return Scope(learn.model, AMPMode(cb.amp_mode), (), dict(cache_enabled=False))
-    return Repairs(learn, None, check=False).scope({}) if guard_of(learn) else None
+def _policy(learn:Learner) -> CastPolicy|None:
+    "How the learner's batches compute, with autocast's cache off by default"
+    guard, precision, device = guard_of(learn), precision_of(learn), model_device(learn.model)
+    if guard:
+        options = guard._options()
+        if options.mode: require(device, options.mode)
+        if options.check: review_changes(learn, training=False)
+        policy = Repairs(learn, options).policy()
+    elif isinstance(precision, fastai_fp16.MixedPrecision) and device.type == 'cuda': policy = CastPolicy(learn.model, AMPMode(precision.amp_mode))
+    else: return None
+    return replace(policy, autocast_kwargs={'cache_enabled': False, **policy.autocast_kwargs}) if policy.casts else None
 
-def _channels_last(learn:Learner, undo:Undo) -> None:
-    if is_channels_last(learn.model) or not can_be_channels_last(learn.model): return
-    undo.append(partial(set_layout, learn.model, False))
-    set_layout(learn.model, True)
-
-# %% ../../nbs/api/tools/09_context.ipynb #3c7d91b6
+# %% ../../nbs/api/tools/09_context.ipynb #3cf63757
 @patch
 @contextmanager
 def amp_ctx(self:Learner) -> Iterator[None]:
     "A context in which `learn.model` runs in the learner's mode and layout, with its kernels and its fp32 layers"
-    wants_last = any(isinstance(cb, fastai_layout.ChannelsLast) and not vars(cb).get('_gave_up') for cb in self.cbs)
+    layout, tuned, policy = vars(self).get('channels_last'), vars(self).get('tuned'), _policy(self)
+    is_last = isinstance(layout, ChannelsLast) and not layout._gave_up
     with Undo() as undo:
-        if wants_last: undo.share((id(self.model), 'layout'), partial(_channels_last, self))
-        if tuned := vars(self).get('tuned'): undo.share((tuned.tf32, tuned.autotune), partial(set_cuda_flags, tf32=tuned.tf32, autotune=tuned.autotune))
-        if scope := _scope(self):
-            scope.install(undo)
-            undo.enter(scope.autocast)
-            undo.enter(_UsersCode, scope.device.type)
+        if layout and is_last: layout._install(undo, layout_modules(self.model))
+        if tuned: undo.share((tuned.tf32, tuned.autotune), partial(set_cuda_flags, tf32=tuned.tf32, autotune=tuned.autotune))
+        if policy:
+            policy.install(undo)
+            undo.enter(policy.autocast)
+            undo.enter(_UsersCode, policy.device.type)
         try: yield
         except RuntimeError as e:
-            if not (wants_last and is_view_error(e) and is_channels_last(self.model)): raise
+            if not (is_last and is_view_error(e)): raise
             raise RuntimeError("A `.view` failed inside `amp_ctx`, where the model is channels-last. "
                                f"Replace that `.view` with `.reshape`, or call `learn.to_contiguous()`. From torch: {e}") from e

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HalfExport']
 
-# %% ../../nbs/api/tools/10_export.ipynb #ff625e81
+# %% ../../nbs/api/tools/10_export.ipynb #7931ab3c
 import math
 from collections.abc import Sequence
 from numbers import Real
@@ -15,19 +15,20 @@ from torch import Tensor, nn
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
 from fastcore.basics import patch
-from ..compute.scope import Scope
-from ..core.display import in_units
-from ..core.modes import AMPMode
-from ..core.modules import LOSS, is_inside, label, named_modules, resolve
-from ..core.tensors import count_items, floats, tensors_in
-from ..core.undo import Undo, tidy
-from ..diagnosis.fidelity import answers, count_changed
-from ..diagnosis.trace import sample
-from ..learner.checkpoint import store_as
-from ..learner.record import record_of
-from ..learner.trial import given_batches, play_predictions, start_trial
-from ..optim.weights import Compact
-from .check import repairs_for
+from ..cast.policy import CastPolicy
+from ..utils.display import in_units
+from ..utils.modes import AMPMode
+from ..utils.modules import LOSS, is_inside, label, named_modules, resolve
+from ..utils.ranks import Ranks
+from ..utils.tensors import count_items, floats, tensors_in
+from ..utils.undo import Undo, tidy
+from ..check.fidelity import answers, count_changed
+from ..check.trace import sample
+from ..train.checkpoint import store_as
+from ..train.dryrun import DryRun, protect_hooks
+from ..train.state import state_of
+from ..lean.weights import Compact
+from .check import examine, repairs_for
 
 # %% ../../nbs/api/tools/10_export.ipynb #a0912d64
 def _closer(t:Tensor) -> torch.dtype:
@@ -39,7 +40,7 @@ def _to_halve(learn:Learner, kept:list[str]) -> dict[Tensor, torch.dtype]:
     return {p: _closer(p.detach()) for p in floats([*learn.model.parameters()])
             if type(p) in (nn.Parameter, Compact) and p.dtype is torch.float32 and p.ndim > 1 and id(p) not in whole}
 
-# %% ../../nbs/api/tools/10_export.ipynb #f3834def
+# %% ../../nbs/api/tools/10_export.ipynb #93ea6b9c
 def _columns(pred:Tensor, targets:Any) -> Sequence[Tensor]:
     "A regression's columns may differ in scale, so each is judged alone"
     are_labels = any(not y.is_floating_point() or bool(((y == 0) | (y == 1)).all()) for y in tensors_in(targets))
@@ -60,10 +61,10 @@ def _predict(learn:Learner, batches:list, halved:dict[Tensor, torch.dtype]) -> _
         outputs.append([sample(part) for t in floats(learn.pred, objects=True) if t.ndim for part in _columns(t, batches[0][len(learn.xb):])])
         chosen.append(answers(learn.pred, learn.yb))
     with Undo() as undo:
-        start_trial(learn, undo)
+        dry = DryRun(learn, undo)
         for p, dtype in halved.items(): p.data.copy_(p.data.to(dtype))
-        Scope(learn.model, None).install(undo)
-        play_predictions(learn, batches, work)
+        CastPolicy(learn.model, None).install(undo)
+        dry.predict(batches, work)
     if not all(outputs): raise ValueError("`export_half` has nothing to compare: the model's prediction holds no floating-point tensor. Use `learn.export()`.")
     return _Seen(sum(items), [*map(np.concatenate, zip(*outputs))], np.concatenate(chosen))  # type: ignore[arg-type]
 
@@ -74,7 +75,7 @@ def _moved(exact:np.ndarray, rough:np.ndarray) -> float:
     if not len(exact): return math.inf
     return float(np.nan_to_num(np.sqrt(np.mean((rough - exact)**2))/(exact.std() or np.abs(exact).max() or 1), nan=math.inf, posinf=math.inf))
 
-# %% ../../nbs/api/tools/10_export.ipynb #3c6f7fee
+# %% ../../nbs/api/tools/10_export.ipynb #996affc2
 class HalfExport(NamedTuple):
     "The result of `export_half`"
     items: int
@@ -96,13 +97,20 @@ def _some_batches(learn:Learner, dl:Any) -> list:
     batches: list = []
     if dl is None: dl = next((dl for dl in learn.dls.loaders[1::-1] if len(dl)), [])
     with Undo() as undo:
-        start_trial(learn, undo, dl=dl)
-        for batch in given_batches(dl, 32):
+        for batch in DryRun(learn, undo).given_batches(dl, 32):
             batches.append(batch)
             if sum(map(count_items, batches)) >= 1024: break
     return batches
 
-# %% ../../nbs/api/tools/10_export.ipynb #474fabef
+def _sensitive(learn:Learner, batch:Any) -> list[str]:
+    "The modules that the check keeps in fp32, in either mode, for the prediction on `batch`"
+    with Undo() as undo:
+        dry = DryRun(learn, undo)
+        protect_hooks(learn.model, undo)
+        verdicts = [examine(dry, repairs_for(learn, mode), batch, Ranks(), stage='validate', with_loss=False) for mode in AMPMode]
+    return [name for verdict in verdicts for name in verdict.keep_fp32]
+
+# %% ../../nbs/api/tools/10_export.ipynb #4fc5def4
 @patch
 @tidy
 def export_half(self:Learner,
@@ -115,23 +123,24 @@ def export_half(self:Learner,
 ) -> HalfExport:
     "Like `export`, with the weights stored in 16 bits. It writes nothing if that moves the predictions too far."
     if not (isinstance(tolerance, Real) and tolerance >= 0): raise ValueError(f"`tolerance` must be a number from 0 up, such as 0.01, not {tolerance!r}.")
-    kept = [*resolve(self.model, keep_fp32), *(name for mode in AMPMode for name in repairs_for(self, mode).reasons())]
+    kept = [*resolve(self.model, keep_fp32), *(name for mode in AMPMode for name in repairs_for(self, mode).named())]
     batches = _some_batches(self, dl)
     exact = _predict(self, batches, {})
     for last_try in False, True:
         kept = [name for name in dict.fromkeys(kept) if name != LOSS]
-        result = _compare(self, batches, exact, halved := _to_halve(self, kept), kept)
+        halved = _to_halve(self, kept)
+        result = _compare(self, batches, exact, halved, kept)
         if result.moved <= tolerance and result.changed <= max(1, tolerance*result.predictions): break
-        found = [] if last_try else [name for mode in AMPMode for name in self.check_amp(mode, False, batches).keep_fp32 if name not in kept]
+        found = [] if last_try else [name for name in _sensitive(self, batches[0]) if name not in kept]
         if not found:
             raise FloatingPointError(f"16-bit weights change this model too much, so nothing was written. {result} The tolerance is {tolerance:.2%}. "
                                      "Name the sensitive modules with `keep_fp32=`, raise `tolerance`, or use `learn.export()`.")
         kept += found
     with Undo() as undo:
-        undo.shadow(self, amp_state=record_of(self))  # Then it is written as any learner with a record is.
+        undo.shadow(self, amp_state=state_of(self).data)  # Then it is written as any learner with fastamp's state is.
         for p, dtype in halved.items(): store_as(p, dtype, undo)
         self.export(fname, **kwargs)
     if verbose and not rank_distrib():
-        whole = f" These stay in fp32: {', '.join(map(label, kept))}."*bool(kept)
+        whole = f" These stay in fp32: {', '.join(map(label, kept))}." if kept else ''
         print(f"Wrote {self.path/fname}, {in_units((self.path/fname).stat().st_size)}. {result}{whole}")
     return result

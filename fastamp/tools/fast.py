@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/tools/05_fast.ipynb #b3e7d2c8
-import gc, math, time, warnings
+# %% ../../nbs/api/tools/05_fast.ipynb #82e9f4e0
+import gc, math, time
 from dataclasses import dataclass, field, replace
 from itertools import product
 from numbers import Real
@@ -17,26 +17,26 @@ from fastai.learner import Learner
 from fastai.torch_core import num_distrib, rank_distrib
 from fastcore.basics import patch
 from fastprogress.fastprogress import progress_bar
-from ..core.display import Table, in_units, one_line, warn
-from ..core.hardware import device_name, has_tf32, kernels, out_of_memory, require, synchronize
-from ..core.modes import AMPMode, mode_or_fp32
-from ..core.modules import is_compiled
-from ..core.ranks import Ranks
-from ..core.undo import Undo, tidy
-from ..diagnosis.exam import Verdict
+from ..cast.layout import layout_modules
+from ..check.exam import Verdict
 from ..layout import ChannelsLast, set_layout_cb
-from ..learner.record import record_of, set_streak
-from ..learner.trial import fit_device, free_batch, play_batch, rehearse, shaping_cbs, start_trial
-from ..optim.strides import can_be_channels_last, is_channels_last, set_layout
 from ..precision import MixedPrecision, present_options, set_precision
 from .check import examine, repairs_for
 from .loader import survey
 from .race import Runner, gap, is_tied, race, winner
 from .tuned import Tuned, set_cuda_flags, step_cbs, uses_tf32
-from ..training.footprint import footprint, keeps_gradients
-from ..training.guard import BatchGuard, guard_of
+from ..train.dryrun import DryRun, fit_device, free_batch, play_batch
+from ..train.footprint import footprint, keeps_gradients
+from ..train.loop import BatchGuard, guard_of
+from ..train.state import state_of
+from ..utils.display import Table, in_units, muted, one_line, warn
+from ..utils.hardware import device_name, has_tf32, kernels, out_of_memory, require, synchronize
+from ..utils.modes import AMPMode, mode_or_fp32
+from ..utils.modules import is_compiled
+from ..utils.ranks import Ranks
+from ..utils.undo import Undo, tidy
 
-# %% ../../nbs/api/tools/05_fast.ipynb #c46de90a
+# %% ../../nbs/api/tools/05_fast.ipynb #c5424485
 @dataclass(eq=False)
 class Setup(Runner):
     mode: AMPMode|None = None
@@ -52,118 +52,142 @@ class Setup(Runner):
         tf32 = uses_tf32() if self.tf32 is None else self.tf32
         return f"learn.to_fast(amp_mode='{self.mode or 'fp32'}', channels_last={self.channels_last}, compile={self.compile!r}, tf32={tf32})"
     def row(self) -> list[str]:
-        return [f"{self.mode or 'fp32'}{' + TF32'*bool(self.tf32)}", 'channels-last' if self.channels_last else 'contiguous',
-                self.compile if isinstance(self.compile, str) else 'yes' if self.compile else 'no']
+        precision = str(self.mode or 'fp32') + (' + TF32' if self.tf32 else '')
+        compiled = 'yes' if self.compile is True else str(self.compile or 'no')
+        return [precision, 'channels-last' if self.channels_last else 'contiguous', compiled]
 
 def candidates(learn:Learner, device:torch.device, amp_mode:Any, channels_last:bool|None, tf32:bool|None) -> list[Setup]:
     "The uncompiled set-ups, from the simplest and most precise"
     modes = [None, AMPMode.BF16, AMPMode.FP16] if amp_mode is None else [mode_or_fp32(amp_mode)]
     if amp_mode is None and present_options(learn).get('lean'): del modes[0]  # fp32 would lose it.
-    layouts = [False, True][:1 + can_be_channels_last(learn.model)] if channels_last is None else [channels_last]
-    may_gain = has_tf32(device) and not uses_tf32()
-    return [Setup(mode=mode, channels_last=layout, tf32=t) for mode in modes
-            for t, layout in product([None, True][:1 + (may_gain and mode is None)] if tf32 is None else [tf32 and has_tf32(device)], layouts)]
+    if channels_last is not None: layouts = [channels_last]
+    else: layouts = [False, True] if layout_modules(learn.model) else [False]
+    def tf32_choices(mode:AMPMode|None) -> list[bool|None]:
+        if tf32 is not None: return [tf32 and has_tf32(device)]
+        return [None, True] if mode is None and has_tf32(device) and not uses_tf32() else [None]
+    return [Setup(mode=mode, channels_last=layout, tf32=t) for mode in modes for t, layout in product(tf32_choices(mode), layouts)]
 
 def _ms(seconds:Any) -> str: return f'{seconds*1e3:.3g}' if seconds < .1 else f'{seconds*1e3:,.0f}'
 
-def unchecked(cb:Any, learn:Learner) -> Any:
+def _unchecked(cb:Any, learn:Learner) -> Any:
     "`cb`, or a precision callback like it with its repairs and no check"
     if not isinstance(cb, MixedPrecision): return cb
     repairs = repairs_for(learn, cb.amp_mode)
-    if not repairs.running_mode(): return BatchGuard()
-    return MixedPrecision(**present_options(learn, keep_fp32=[*repairs.reasons()], check=False, log=False))
+    if repairs.has_fallen_back(): return BatchGuard()
+    return MixedPrecision(**present_options(learn, keep_fp32=[*repairs.named()], check=False, log=False))
 
 def tuned_cb(setup:Setup, device:torch.device, fixed_shapes:bool) -> Tuned:
     cuda = device.type == 'cuda'
     return Tuned(setup.compile, setup.tf32 if cuda else None, autotune=cuda and fixed_shapes)
 
-# %% ../../nbs/api/tools/05_fast.ipynb #1f5b6301
-class _Judge:
-    "Checks each mode once, and makes a set-up's callbacks"
-    def __init__(self, learn:Learner, device:torch.device, ranks:Ranks, budget:float, verbose:bool, mode_given:bool):
-        self.learn, self.device, self.ranks, self.budget, self.start = learn, device, ranks, budget, time.perf_counter()
-        self.bar = progress_bar(range(100), leave=False) if verbose else None
-        if self.bar is not None: self.bar.update(0)
-        seen = survey(learn, budget/20)
-        self.batch, self.loading, self.fixed_shapes = seen.typical, seen.seconds, not ranks.any(not seen.fixed_shapes)
-        self.base = [cb for cb in shaping_cbs(learn) if not isinstance(cb, ChannelsLast)]
+# %% ../../nbs/api/tools/05_fast.ipynb #d7bb8f9a
+class Timer:
+    "Checks each mode once, and times a set-up's steps on one of the user's batches"
+    def __init__(self, dry:DryRun, ranks:Ranks, seconds_to_read:float, mode_given:bool, verbose:bool):
+        self.dry, self.learn, self.device, self.ranks = dry, dry.learn, dry.device, ranks
+        self.mode_given, self.with_gradients = mode_given, keeps_gradients(dry.learn)
+        seen = survey(dry, seconds_to_read)
+        self.batch, self.loading_seconds = seen.typical, seen.seconds
+        self.fixed_shapes = not ranks.any(not seen.fixed_shapes)
         self.verdicts: dict[AMPMode, Verdict] = {}
         self.errors: list[Exception] = []
-        self.mode_given, self.with_gradients = mode_given, keeps_gradients(learn)
-        self.before = Setup(channels_last=is_channels_last(learn.model)) if ranks.any(verbose) else None  # The learner as it was
-        self.cbs_before = [unchecked(cb, learn) for cb in step_cbs(learn)]
+        own = [cb for cb in dry.cbs if isinstance(cb, ChannelsLast)] + [_unchecked(cb, dry.learn) for cb in step_cbs(dry.learn)]
+        self.as_it_was = Setup(cbs=own) if ranks.any(verbose) else None  # It is timed only for the table.
+        dry.leave_out(ChannelsLast)
+        dry.find_handlers(self.batch)
 
-    def left(self) -> float:
-        spent = max(self.ranks.gather(time.perf_counter() - self.start))
-        if self.bar is not None: self.bar.update(max(1, min(99, int(100*spent/self.budget))))
-        return self.budget - spent
-
-    def unsafe(self, mode:AMPMode) -> str|None:
-        "Why `mode` is out, if it is"
+    def _why_unsafe(self, mode:AMPMode|None) -> str|None:
+        if mode is None: return None
         if kernels(self.device, mode) is None: return f'this device cannot run {mode}'
         repairs = repairs_for(self.learn, mode)
         if mode not in self.verdicts:
-            set_layout(self.learn.model, False, self.learn.opt)
             with Undo() as undo:
                 set_cuda_flags(undo, None, self.device.type == 'cuda' and self.fixed_shapes)
-                self.verdicts[mode] = examine(repairs, self.batch, self.ranks)
+                self.verdicts[mode] = examine(self.dry, repairs, self.batch, self.ranks)
         verdict = self.verdicts[mode]
-        if verdict.fatal and verdict.needs_fp32 and not self.mode_given: return f'fails the check: {verdict.fatal.reason}'
-        if verdict.keep_fp32 and repairs.check is not True and not self.mode_given: return f'fails the check: {verdict.findings[0].reason}'
+        if self.mode_given: return None
+        if verdict.fatal and verdict.needs_fp32: return f'fails the check: {verdict.fatal.reason}'
+        if verdict.keep_fp32 and repairs.options.check is not True: return f'fails the check: {verdict.findings[0].reason}'
         return None
 
-    def callbacks(self, setup:Setup) -> list:
-        cbs = [tuned_cb(setup, self.device, self.fixed_shapes), *[ChannelsLast()]*setup.channels_last]
+    def _callbacks(self, setup:Setup) -> list:
+        cbs: list = [tuned_cb(setup, self.device, self.fixed_shapes)]
+        if setup.channels_last: cbs.append(ChannelsLast())
         if setup.mode is None or self.verdicts[setup.mode].needs_fp32: return [*cbs, BatchGuard()]
-        keep = [*repairs_for(self.learn, setup.mode).reasons(), *self.verdicts[setup.mode].keep_fp32]
-        return [*cbs, MixedPrecision(**present_options(self.learn, amp_mode=setup.mode, keep_fp32=keep, check=False, log=False))]
+        keep = [*repairs_for(self.learn, setup.mode).named(), *self.verdicts[setup.mode].keep_fp32]
+        return [*cbs, MixedPrecision(**present_options(self.learn, amp_mode=setup.mode, keep_fp32=keep, fused=True, check=False, log=False))]
 
-# %% ../../nbs/api/tools/05_fast.ipynb #060b40e1
-class _Timer(_Judge):
-    "Times one set-up at a time"
-    def step(self) -> float:
+    def _step(self) -> float:
         start = time.perf_counter()
         play_batch(self.learn, self.batch)
         synchronize(self.device)
         return time.perf_counter() - start
 
-    def time_steps(self, setup:Setup) -> float:
-        "Warm up, then time steps for about a tenth of a second"
-        set_streak(record_of(self.learn), 0)
-        for i in range(12):  # Kernels are chosen, graphs recorded and the loss scale found in the first steps.
-            last = self.step()
-            if i >= (0 if setup.times else 3 if setup.compile else 1) and not self.ranks.any(getattr(guard_of(self.learn), 'skipped', False)): break
-        else: raise FloatingPointError('every step is skipped, as the loss or the gradients are not finite; `learn.check_amp()` says why')
-        if self.before and not (setup.memory or setup.compile) and self.device.type in ('cpu', 'cuda', 'xpu'):
-            setup.memory = sum(footprint(self.learn, self.device, self.step, self.with_gradients))
+    def _warm_up(self, setup:Setup) -> float:
+        "Take the first steps, in which kernels are chosen, graphs recorded and the loss scale found. Returns the time of the last."
+        least = 4 if setup.compile else 2
+        if setup.times: least = 1
+        state_of(self.learn).end_streak()
+        for n in range(1, 13):
+            seconds = self._step()
+            skipped = self.ranks.any(getattr(guard_of(self.learn), 'skipped', False))
+            if n >= least and not skipped: return seconds
+        raise FloatingPointError('every step is skipped, as the loss or the gradients are not finite; `learn.check_amp()` says why')
+
+    def _time_steps(self, setup:Setup) -> float:
+        "The typical time of a step, over about a tenth of a second"
+        last = self._warm_up(setup)
+        if self.as_it_was and not (setup.memory or setup.compile) and self.device.type in ('cpu', 'cuda', 'xpu'):
+            setup.memory = sum(footprint(self.learn, self.device, self._step, self.with_gradients))
         n = min(50, math.ceil(.1/max(self.ranks.gather(last))))
-        return median(self.step() for _ in range(n))
+        return median(self._step() for _ in range(n))
+
+    def _try(self, setup:Setup) -> tuple[float, str|None]:
+        "The time of a step under `setup`, or why it is out"
+        if setup is not self.as_it_was and not setup.cbs:
+            failure = self._why_unsafe(setup.mode)
+            if failure: return 0., failure
+            setup.cbs = self._callbacks(setup)
+        seconds = self.dry.play(lambda: self._time_steps(setup), setup.cbs)
+        if setup is self.as_it_was: return seconds, None
+        if any(isinstance(cb, ChannelsLast) and cb._gave_up for cb in setup.cbs): return seconds, "the model's `.view` fails in this layout"
+        return seconds, setup.cbs[0]._failure
 
     def visit(self, setup:Any) -> None:
-        seconds, failure = 0., None
-        try:
-            if not setup.cbs and setup is not self.before and not (failure := self.unsafe(setup.mode) if setup.mode else None): setup.cbs = self.callbacks(setup)
-            if not failure:
-                set_layout(self.learn.model, setup.channels_last, self.learn.opt)
-                seconds = rehearse(self.learn, self.cbs_before if setup is self.before else self.base + setup.cbs, lambda: self.time_steps(setup))
-                if any(vars(cb).get('_gave_up') for cb in setup.cbs): failure = "the model's `.view` fails in this layout"
-                failure = failure or next((cb._failure for cb in setup.cbs if '_failure' in vars(cb)), None)
+        "Add one time to `setup`, or set its failure"
+        try: seconds, failure = self._try(setup)
         except Exception as e:
-            if setup is not self.before: self.errors.append(e.with_traceback(None))
-            failure = 'out of memory' if out_of_memory(e) else one_line(e)
+            if setup is not self.as_it_was: self.errors.append(e.with_traceback(None))
+            seconds, failure = 0., 'out of memory' if out_of_memory(e) else one_line(e)
         if failure:
-            free_batch(self.learn); gc.collect()
+            free_batch(self.learn)
+            gc.collect()
             if self.device.type == 'cuda': torch.cuda.empty_cache()
         shared = self.ranks.gather((seconds, failure))
         setup.failure = next((f for _, f in shared if f), None)
         if not setup.failure: setup.times.append(max(s for s, _ in shared))
 
-# %% ../../nbs/api/tools/05_fast.ipynb #2966cd96
-class Search(_Timer):
+# %% ../../nbs/api/tools/05_fast.ipynb #194cb096
+class Search:
+    "Spends a budget of seconds on finding the fastest set-up"
+    def __init__(self, dry:DryRun, ranks:Ranks, budget:float, mode_given:bool, verbose:bool):
+        self.learn, self.device, self.ranks, self.budget, self.start = dry.learn, dry.device, ranks, budget, time.perf_counter()
+        self.bar = progress_bar(range(100), leave=False) if verbose else None
+        if self.bar is not None:
+            self.bar.update(0)
+            dry.undo.append(self.bar.on_iter_end)
+        self.timer = Timer(dry, ranks, budget/20, mode_given, verbose)
+
+    def left(self) -> float:
+        "The seconds that remain"
+        spent = max(self.ranks.gather(time.perf_counter() - self.start))
+        if self.bar is not None: self.bar.update(max(1, min(99, int(100*spent/self.budget))))
+        return self.budget - spent
+
     def best(self, setups:list[Setup], reserve:float=0., anchor:Setup|None=None) -> Setup|None:
         "Race `setups`, leaving `reserve` seconds. Their times are put on the scale of `anchor`, which has raced before."
-        aside = [self.before] if self.before and not anchor else []
-        race(setups, self.visit, lambda: self.left() > reserve, aside)
+        aside = [self.timer.as_it_was] if self.timer.as_it_was and not anchor else []
+        race(setups, self.timer.visit, lambda: self.left() > reserve, aside)
         if not isinstance(best := winner(setups), Setup): return None
         base = anchor if anchor and anchor.times else best
         seconds = base.seconds or median(base.times)
@@ -184,41 +208,51 @@ class Search(_Timer):
         with Undo() as undo:
             if theirs: undo.enter(torch.compiler.set_stance, 'force_eager')  # Each set-up would compile it anew.
             best = self.best(setups, reserve=min(cost*1.3, .7*self.budget) if compile or may_compile else 0)
-        if best is None: raise self.errors[0] if self.errors else ValueError(f"No set-up can run: {setups[0].failure}.")
-        notes = ['The model is already compiled, and stays so. These times are without that.']*theirs
-        if starved := self.loading is not None and self.loading > best.seconds:
-            notes.append(f"The data loader limits training: it takes {_ms(self.loading)} ms a batch, and a step {_ms(best.seconds)} ms. "
+        if best is None: raise self.timer.errors[0] if self.timer.errors else ValueError(f"No set-up can run: {setups[0].failure}.")
+        notes = ['The model is already compiled, and stays so. These times are without that.'] if theirs else []
+        loading = self.timer.loading_seconds
+        starved = loading is not None and loading > best.seconds
+        if starved:
+            notes.append(f"The data loader limits training: it takes {_ms(loading)} ms a batch, and a step {_ms(best.seconds)} ms. "
                          "Give it more workers or lighter transforms.")
-        pays = not self.ranks.any(starved) and 10*len(self.learn.dls.train)*best.seconds > cost
-        if not (compile or may_compile and pays):
-            if compile is None and not theirs:
-                notes.append(f"Compiling was not tried: at about {cost:.0f} s, it would not {'pay' if may_compile else 'fit the budget'}. Pass `compile=True` to try it.")
-            return best, notes
-        modes: list = [compile] if compile else [True, 'reduce-overhead'][:1 + (self.device.type == 'cuda')]
+        any_starved = self.ranks.any(starved)
+        pays = not any_starved and 10*len(self.learn.dls.train)*best.seconds > cost
+        if compile or may_compile and pays: return self._try_compiling(setups, best, compile), notes
+        if compile is None and not theirs:
+            why = 'pay' if may_compile else 'fit the budget'
+            notes.append(f"Compiling was not tried: at about {cost:.0f} s, it would not {why}. Pass `compile=True` to try it.")
+        return best, notes
+
+    def _try_compiling(self, setups:list[Setup], best:Setup, compile:bool|str|None) -> Setup:
+        "Race compiled forms of `best` against it, and add them to `setups`. One that the user asked for wins if it runs."
+        modes: list = [True, 'reduce-overhead'] if self.device.type == 'cuda' else [True]
+        if compile: modes = [compile]
         compiled = [replace(best, compile=m, times=[], cbs=[], seconds=0., memory=0) for m in modes]
         setups += compiled
         for s in compiled:
-            if s is compiled[0] or self.left() > cost/2: self.visit(s)
+            if s is compiled[0] or self.left() > self.compile_seconds()/2: self.timer.visit(s)
         self.budget = max(self.budget, self.budget - self.left() + 10*best.seconds + .5)  # However long compiling took, time the result.
         ready = [s for s in compiled if s.times]
         for s in (best, *ready): s.times = []
         final = self.best([best, *ready], anchor=best) or best
         if final is not best and not best.tied:
-            for s in (*setups, self.before or best): s.tied &= s.compile is not False
-        return ready[0] if compile and ready and not ready[0].failure else final, notes
+            for s in (*setups, self.timer.as_it_was or best): s.tied &= s.compile is not False
+        return ready[0] if compile and ready and not ready[0].failure else final
 
-# %% ../../nbs/api/tools/05_fast.ipynb #eed700f5
+# %% ../../nbs/api/tools/05_fast.ipynb #62413ac2
 def results(search:Search, setups:list[Setup], best:Setup, notes:list[str]) -> Table:
-    before = search.before
+    before = search.timer.as_it_was
     assert before
     def figures(s:Setup) -> list[str]:
         if s.failure or not s.seconds: return ['', '', '']
         return [_ms(s.seconds), f'{before.seconds/s.seconds:.2f}×' if before.seconds and not before.failure else '', in_units(s.memory) if s.memory else '']
     def remark(s:Setup) -> str:
         if s.failure or not s.seconds: return s.failure or 'not tried: out of time'
-        kept = len(v.keep_fp32) if s.mode and (v := search.verdicts.get(s.mode)) else 0
-        place = ['chosen'] if s is best else ['within noise of the choice']*s.tied
-        return ', '.join(place + [f"{kept} module{'s'*(kept > 1)} in fp32"]*bool(kept))
+        remarks, kept = [], len(search.timer.verdicts[s.mode].keep_fp32) if s.mode else 0
+        if s is best: remarks.append('chosen')
+        elif s.tied: remarks.append('within noise of the choice')
+        if kept: remarks.append('1 module in fp32' if kept == 1 else f'{kept} modules in fp32')
+        return ', '.join(remarks)
     rows = [[*name, *figures(s), remark(s)] for name, s in [(['as it was', '', ''], before), *((s.row(), s) for s in setups)]]
     return Table(f'Training steps on {device_name(search.device)}', ['precision', 'layout', 'compiled', 'ms', 'speed-up', 'memory', ''], rows,
                  [*notes, f'For this set-up without a search: {best.call()}'])
@@ -226,7 +260,7 @@ def results(search:Search, setups:list[Setup], best:Setup, notes:list[str]) -> T
 # %% ../../nbs/api/tools/05_fast.ipynb #759a3853
 _COMPILE_MODES = ('default', 'reduce-overhead', 'max-autotune', 'max-autotune-no-cudagraphs')
 
-# %% ../../nbs/api/tools/05_fast.ipynb #718a8955
+# %% ../../nbs/api/tools/05_fast.ipynb #4f005beb
 @patch
 @tidy
 def to_fast(self:Learner,
@@ -248,26 +282,21 @@ def to_fast(self:Learner,
     if len(setups) == 1 and compile is not None and None not in (amp_mode, channels_last):
         best, fixed_shapes = replace(setups[0], compile=compile), False
         if device.type == 'cuda':
-            with Undo() as undo:
-                start_trial(self, undo)
-                fixed_shapes = survey(self, 1).fixed_shapes
+            with Undo() as undo: fixed_shapes = survey(DryRun(self, undo), 1).fixed_shapes
     else:
         if num_distrib() > ranks.size: raise RuntimeError("Call `to_fast` inside `with learn.distrib_ctx():`, so that all ranks make the same choice.")
         verbose = verbose and not rank_distrib()
-        with Undo() as undo:
-            start_trial(self, undo, steps=True)
-            undo.enter(warnings.catch_warnings)
-            warnings.simplefilter('ignore')
-            search = Search(self, device, ranks, budget, verbose, amp_mode is not None)
-            try: best, notes = search.run(setups, compile)
-            finally:
-                if search.bar is not None: search.bar.on_iter_end()
+        with muted(), Undo() as undo:
+            search = Search(DryRun(self, undo, steps=True), ranks, budget, amp_mode is not None, verbose)
+            best, notes = search.run(setups, compile)
         if verbose: results(search, setups, best, notes).show()
-        if untried := sum(not (s.seconds or s.failure or s.compile) for s in setups):
-            warn(f"`to_fast` ran out of time with {untried} of {len(setups)} set-ups untried, so a faster one may exist. Raise `budget`.")
+        untried = sum(not (s.seconds or s.failure or s.compile) for s in setups)
+        if untried: warn(f"`to_fast` ran out of time with {untried} of {len(setups)} set-ups untried, so a faster one may exist. Raise `budget`.")
         if compile and not best.compile: warn(f"Compiling failed, so the model runs uncompiled. {setups[-1].failure}")
-        fixed_shapes, verdict = search.fixed_shapes, search.verdicts.get(best.mode) if best.mode else None
-    set_precision(self, MixedPrecision(**present_options(self, amp_mode=best.mode)) if best.mode else None)
-    set_layout_cb(self.remove_cb(Tuned), best.channels_last).add_cb(best.cbs[0] if best.cbs else tuned_cb(best, device, fixed_shapes))
-    if verdict and (repairs := repairs_for(self, verdict.mode)).check is True: repairs.act(verdict)
+        fixed_shapes = search.timer.fixed_shapes
+        if best.mode: verdict = search.timer.verdicts[best.mode]
+    set_precision(self, MixedPrecision(**present_options(self, amp_mode=best.mode, fused=True)) if best.mode else None)
+    set_layout_cb(self.remove_cb(Tuned), best.channels_last)
+    self.add_cb(best.cbs[0] if best.cbs else tuned_cb(best, device, fixed_shapes))
+    if verdict and self.mixed_precision.check is True: repairs_for(self, verdict.mode).repair(verdict)
     return self

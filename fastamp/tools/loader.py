@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['Survey', 'survey']
 
-# %% ../../nbs/api/tools/03_loader.ipynb #c0aa0009
+# %% ../../nbs/api/tools/03_loader.ipynb #d9a9e242
 import time
 from typing import Any, NamedTuple
-from fastai.learner import Learner
-from ..core.tensors import all_finite, tensors_in
-from ..learner.trial import training_batches
+from ..utils.tensors import all_finite, tensors_in
+from ..train.dryrun import DryRun
 
-# %% ../../nbs/api/tools/03_loader.ipynb #2102baae
+# %% ../../nbs/api/tools/03_loader.ipynb #8e5d157b
 class Survey(NamedTuple):
     typical: Any  # The first batch without NaN or inf, if there is one
     largest: Any
@@ -20,16 +19,17 @@ class Survey(NamedTuple):
     fixed_shapes: bool
     n: int  # Batches read
 
-def survey(learn:Learner, seconds:float) -> Survey:
-    "Read up to 64 training batches: at least two, and more while `seconds` last. Call this inside a trial."
+def survey(dry:DryRun, seconds:float) -> Survey:
+    "Read up to 64 training batches: at least two, and more while `seconds` last."
     typical = largest = None
     clean, most, shapes, stamps = False, -1, [], list[float]()
-    for batch in training_batches(learn, 64):
+    for batch in dry.batches(64):
         stamps.append(time.perf_counter())
         shapes.append([t.shape for t in tensors_in(batch)])
         if not clean: typical, clean = batch, all_finite(batch)
-        if (size := sum(s.numel() for s in shapes[-1])) > most: largest, most = batch, size
+        size = sum(s.numel() for s in shapes[-1])
+        if size > most: largest, most = batch, size
         if len(stamps) >= 2 and (clean or len(stamps) >= 8) and stamps[-1] - stamps[0] >= seconds: break
-    whole = shapes[:-1] if len(shapes) == len(learn.dls.train) else shapes  # The last batch of an epoch may be short.
+    whole = shapes[:-1] if len(shapes) == len(dry.learn.dls.train) else shapes  # The last batch of an epoch may be short.
     each = (stamps[-1] - stamps[0])/(len(stamps) - 1) if len(stamps) > 1 else None
     return Survey(typical, largest, each, all(s == shapes[0] for s in whole), len(shapes))

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['AMPReport']
 
-# %% ../../nbs/api/tools/08_report.ipynb #a72c96eb
+# %% ../../nbs/api/tools/08_report.ipynb #73b190cd
 from copy import deepcopy
 from typing import Any
 from fastai.learner import Learner
 from fastcore.basics import patch
-from ..core.display import Table
-from ..diagnosis.fidelity import Agreement, in_words
-from ..diagnosis.plots import plot_history
-from ..learner.record import Record, record_of
+from ..utils.display import Table
+from ..check.fidelity import Agreement, in_words
+from ..check.plots import plot_history
+from ..train.state import FORWARD_ONLY, StateDict, state_of
 
-# %% ../../nbs/api/tools/08_report.ipynb #7961cb90
+# %% ../../nbs/api/tools/08_report.ipynb #24b62b71
 class AMPReport:
     "The result of `amp_report`"
-    def __init__(self, record:Record):
+    def __init__(self, record:StateDict):
         ran = deepcopy(record['ran'])
         self.amp_mode, self.device, self.layout, self.kernels, self.check = map(ran.get, ('mode', 'device', 'layout', 'kernels', 'verdict'))
         self.steps, self.skipped, self.keep_fp32 = record['steps'], record['skipped'], ran.get('keep_fp32', {})
@@ -26,12 +26,14 @@ class AMPReport:
         self.lean, self.spared = ran.get('lean', []), ran.get('spared', {})
         self.weights, self.optimizer = ran.get('weights'), ran.get('optimizer')
         self.versions = dict(zip(('fastamp', 'torch', 'fastai'), ran.get('versions', [])))
-        self.modes = record['modes'] | ({'not recorded': unknown} if (unknown := self.steps - sum(record['modes'].values())) else {})
-        if (lost := record['lost']/max(self.steps - self.skipped, 1)) > .5:
-            self.check = f"unsafe: the 16-bit weights lost about {lost:.0%} of their updates to rounding. Pass `lean=True`, or call `learn.model.float()`."
+        self.modes = dict(record['modes'])
+        unrecorded = self.steps - sum(self.modes.values())
+        if unrecorded: self.modes['not recorded'] = unrecorded
+        lost = record['lost']/max(self.steps - self.skipped, 1)
+        if lost > .5: self.check = f"unsafe: the 16-bit weights lost about {lost:.0%} of their updates to rounding"
         self._agreement = ran.get('agreement') or Agreement()
         self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(self._agreement.get, Agreement.__annotations__)
-        self._serving = {mode: deepcopy(entry) for mode, entry in record['checks'].items() if entry['trainable'] < 0}
+        self._serving = {mode: deepcopy(entry) for mode, entry in record['checks'].items() if entry['trainable'] == FORWARD_ONLY}
         self._history = deepcopy(record['history'])
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -50,7 +52,7 @@ class AMPReport:
                 ('weights', self.weights), ('optimizer state', self.optimizer), ('lean', ', '.join(self.lean)),
                 ('steps', f'{self.steps:,}'), ('steps by mode', self._by_mode()), ('skipped', f'{self.skipped:,}'),
                 ('loss scale', self.loss_scale and f'{self.loss_scale:g}'),
-                ('check', self.check or 'not run'*(not self._serving)), ('against fp32', self._agreement and in_words(self._agreement)),
+                ('check', self.check or (None if self._serving else 'not run')), ('against fp32', self._agreement and in_words(self._agreement)),
                 *((f"fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items()),
                 *((f"16-bit activations: {name or 'the whole model'}", why) for name, why in self.spared.items()),
                 *((f'predicting in {mode}', entry['verdict']) for mode, entry in self._serving.items()),
@@ -73,4 +75,4 @@ class AMPReport:
 @patch
 def amp_report(self:Learner) -> AMPReport:
     "What this learner's training really used, from the record of its steps"
-    return AMPReport(record_of(self))
+    return AMPReport(state_of(self).data)

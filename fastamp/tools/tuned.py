@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['uses_tf32', 'set_cuda_flags', 'keep_autotuning_open', 'Tuned', 'step_cbs']
 
-# %% ../../nbs/api/tools/01_tuned.ipynb #674b4ee2
+# %% ../../nbs/api/tools/01_tuned.ipynb #50ce5d7a
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -14,22 +14,20 @@ from typing import Any
 import torch
 from torch import nn
 from fastai.learner import Learner
-from ..core.display import one_line, warn
-from ..core.modules import unwrap
-from ..core.private import private
-from ..core.undo import Undo
-from ..learner.plugin import PRECISIONS, Plugin, benched
-from ..learner.trial import shaping_cbs
-from ..optim.fused import fuse
-from ..training.guard import BatchGuard, guard_of
+from ..utils.display import one_line, warn
+from ..utils.modules import unwrap
+from ..utils.undo import Undo
+from ..train.loop import BatchGuard, sync_guard
+from ..train.plugin import PRECISIONS, Plugin, inactive_precisions
 
-# %% ../../nbs/api/tools/01_tuned.ipynb #5df39801
+# %% ../../nbs/api/tools/01_tuned.ipynb #1910708c
 def uses_tf32() -> bool: return torch.backends.cuda.matmul.fp32_precision == 'tf32'
 
 def set_cuda_flags(undo:Undo, tf32:bool|None, autotune:bool) -> None:
     "Set torch's process-wide flags until `undo` closes. With `tf32=None` that one is left alone."
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if autotune and not cudnn.deterministic: undo.set(cudnn, 'benchmark', True)
+    # On ROCm this flag starts MIOpen's exhaustive search, which takes many minutes.
+    if autotune and not cudnn.deterministic and not torch.version.hip: undo.set(cudnn, 'benchmark', True)
     if tf32 is None or tf32 == uses_tf32(): return
     # torch has an old and a new switch, and refuses to read the old one once they disagree.
     for backend in matmul, torch.backends.mkldnn.matmul: undo.append(partial(setattr, backend, 'fp32_precision', backend.fp32_precision))  # type: ignore[attr-defined]
@@ -41,31 +39,34 @@ def keep_autotuning_open(undo:Undo) -> None:
     "cuDNN keeps its first choice of algorithm for a shape, tuned or not. It keeps deterministic choices apart, so passes now fix nothing."
     if not torch.backends.cudnn.benchmark: undo.set(torch.backends.cudnn, 'deterministic', True)
 
-# %% ../../nbs/api/tools/01_tuned.ipynb #2240cb30
+# %% ../../nbs/api/tools/01_tuned.ipynb #91b043a7
 _serial = count()
 
 def _compiled(model:nn.Module, mode:bool|str, failed:Callable[[Exception], None]) -> Callable:
+    "A compiled `forward` for `model`, which removes itself from the model once it has run"
     def call(*args:Any, **kwargs:Any) -> Any: return type(model).forward(model, *args, **kwargs)
     # Dynamo counts recompiles, and remembers which shapes vary, for each code object. Learners must not share one.
     own = FunctionType(call.__code__.replace(co_name=f'fastamp_forward_{next(_serial)}'), call.__globals__, closure=call.__closure__)
     compiled = torch.compile(own, mode=mode if isinstance(mode, str) else None)
-    compiler_error = private('_dynamo.exc.BackendCompilerFailed') or ()
+    from torch._dynamo.exc import BackendCompilerFailed  # These take seconds to import.
+    from torch._inductor.exc import GPUTooOldForTriton, TritonMissing
     def once(*args:Any, **kwargs:Any) -> Any:
         try: return compiled(*args, **kwargs)
-        except compiler_error as e: failed(e); return call(*args, **kwargs)
+        except (BackendCompilerFailed, GPUTooOldForTriton, TritonMissing) as error:
+            failed(error)
+            return call(*args, **kwargs)
         finally: vars(model).pop('forward', None)  # A callback may copy the model later in the batch.
     return once
 
-# %% ../../nbs/api/tools/01_tuned.ipynb #7a506eb9
+# %% ../../nbs/api/tools/01_tuned.ipynb #91a8f0c5
 class Tuned(Plugin):
     "Added by `to_fast`, as `learn.tuned`. To undo it, remove it."
-    order, _stateattrs = 8, ('_forward',)
+    order, needs_guard, _stateattrs = 8, True, ('_forward',)
+    _failure: str|None = None  # Why compiling failed
     _forward: tuple[nn.Module, Callable]|None = None
     def __init__(self, compile:bool|str=False, tf32:bool|None=None, autotune:bool=False): self.compile, self.tf32, self.autotune = compile, tf32, autotune
-    def _added(self, learn:Learner) -> None:
-        if 'batch_guard' not in vars(learn): learn.add_cb(BatchGuard())  # It runs whenever no precision callback does.
-    def _removed(self, learn:Learner) -> None:
-        if 'batch_guard' in vars(learn): learn.remove_cb(learn.batch_guard)
+    def _added(self, learn:Learner) -> None: sync_guard(learn, needed=True)
+    def _removed(self, learn:Learner) -> None: sync_guard(learn, needed=False)
 
     def _around_train(self, run:Callable) -> None:
         with Undo() as undo:
@@ -75,12 +76,11 @@ class Tuned(Plugin):
 
     def _inside_batch(self, run:Callable) -> None:
         with Undo() as undo:
-            if self.training and not guard_of(self.learn): fuse(self.learn.opt, undo)
             if self.compile: self._compile(undo)
             run()
 
     def _compile(self, undo:Undo) -> None:
-        model = unwrap(self.learn.model)
+        model = unwrap(self.learn.model, keep_compiled=True)
         # `DataParallel`'s replicas, and a model whose `forward` is already replaced, cannot use it.
         if 'forward' in vars(model) or isinstance(self.learn.model, nn.DataParallel): return
         if self._forward is None or self._forward[0] is not model: self._forward = model, _compiled(model, self.compile, self._failed)
@@ -100,8 +100,8 @@ class Tuned(Plugin):
         for p in new:
             if p.grad is not None: p.grad = p.grad.clone()
 
-# %% ../../nbs/api/tools/01_tuned.ipynb #5af6ed62
+# %% ../../nbs/api/tools/01_tuned.ipynb #731a1e94
 def step_cbs(learn:Learner) -> list:
-    "The callbacks with which a trial steps as the learner does now, but for compiling and autotuning"
-    cbs = [cb for cb in learn.cbs if isinstance(cb, (*PRECISIONS, BatchGuard)) and cb not in benched(learn)]
-    return shaping_cbs(learn) + cbs + [Tuned()]*('tuned' in vars(learn))
+    "The callbacks that a dry run needs to step as the learner does now, but for compiling and autotuning"
+    cbs = [cb for cb in learn.cbs if isinstance(cb, (*PRECISIONS, BatchGuard)) and cb not in inactive_precisions(learn)]
+    return [*cbs, Tuned()] if 'tuned' in vars(learn) else cbs
