@@ -3,6 +3,7 @@ import os
 
 import torch.distributed as dist
 from accelerate import DistributedDataParallelKwargs
+from fastai.callback.all import GradientAccumulation
 from fastai.distributed import DistributedDL
 from helpers import *
 
@@ -30,11 +31,11 @@ class Talks(nn.Module):
         return self.inner(x)
 
 
-def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), model=mlp, **options):
+def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), model=mlp, init_scale=256, **options):
     set_seed(0)
     items = list(zip(x := torch.randn(192, 8), x[:, :1]))
     dls = DataLoaders.from_dsets(items, items[:32], bs=16, num_workers=0)
-    learn = quiet(Learner(dls, model().append(Talks()), loss or nn.MSELoss(), cbs=cbs)).to_fp16(amp_mode=mode, init_scale=256, **options)
+    learn = quiet(Learner(dls, model().append(Talks()), loss or nn.MSELoss(), cbs=cbs)).to_fp16(amp_mode=mode, init_scale=init_scale, **options)
     with caught() as warned, learn.distrib_ctx(cpu=True, sync_bn=False, kwargs_handlers=[DistributedDataParallelKwargs(**dict(ddp))]):
         extra = before(learn)
         learn.fit(2, 1e-2)
@@ -67,6 +68,10 @@ def one_rank_saves(learn):
 def one_rank_has_a_scale(learn):
     if RANK == 0: learn.amp_state['scaler'].update(init_scale=256., scale=4., norm=None, searching=0, good=0, quiet=0, overflows=0)
 
+def steep(p, y): return (300 if RANK else 1)*nn.functional.mse_loss(p, y)  # Only rank 1 overflows.
+
+def hooked(learn): learn.model[3].weight.register_hook(lambda grad: grad*(1 + RANK))
+
 def tune(learn):
     learn.to_fast(budget=2, verbose=False)
     return [type(cb).__name__ for cb in learn.cbs if 'fastamp' in type(cb).__module__], learn.bs_find(2**(20 + RANK))
@@ -81,6 +86,8 @@ if __name__ == '__main__':
         saved=run('fp16', on_rank_1(1e5, lambda cb: cb.training), one_rank_saves),
         lean=run('bf16', on_rank_1(torch.nan, third), model=wide, lean=True), whole=run('bf16', on_rank_1(torch.nan, third), model=wide),
         lean_repaired=run('fp16', on_rank_1(1e6, lambda cb: cb.training), model=wide, lean=True),
+        searched=run('fp16', GradientAccumulation(32), hooked, steep, init_scale=None), given=run('fp16', GradientAccumulation(32), hooked, steep, init_scale=4),
+        static_fp16=run('fp16', loss=steep, ddp=dict(static_graph=True), init_scale=None),
         failing=run('bf16', before=no_room_on_rank_1), named=run('bf16', keep_fp32='3'), tuned=run('fp16', before=tune)), f'rank{RANK}.pt')
     dist.barrier()
     dist.destroy_process_group()

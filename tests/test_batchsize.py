@@ -16,7 +16,7 @@ def deep(): return nn.Sequential(nn.Linear(8, 128), *[nn.Sequential(nn.Linear(12
 def test_a_real_fit_at_the_answer_just_fits(method, device):
     budget = 2**24 if device == 'cpu' or 'fakecuda' in sys.modules else 2**30
     def peak_of_fit(bs):
-        learn = getattr(make(deep, n=3, bs=bs, device=device), method)(**dict(check=False, init_scale=1) if method != 'to_fp32' else {})
+        learn = getattr(make(deep, n=3, bs=bs, device=device), method)(**dict(check=False) if method != 'to_fp32' else {})
         return peak_bytes(torch.device(device), lambda: learn.fit(1)) + sum(t.nbytes for t in learn.model.state_dict().values())
     learn = getattr(make(deep, device=device), method)()
     learn.fit(1)

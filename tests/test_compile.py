@@ -1,8 +1,11 @@
 "`torch.compile`, with real Inductor"
+from types import SimpleNamespace
+
 import pytest
 from fastai.basics import load_learner
 from helpers import *
 from torch._dynamo.utils import counters
+from torch._inductor.exc import GPUTooOldForTriton, TritonMissing
 
 
 def small(): return nn.Sequential(nn.Conv2d(3, 4, 3), nn.GroupNorm(1, 4), nn.Flatten(), nn.Linear(64, 1))
@@ -71,6 +74,23 @@ def test_a_failing_compiler_is_listed(capsys, monkeypatch):
         learn = make(lambda: nn.Sequential(nn.Linear(8, 3), nn.Softsign(), nn.Linear(3, 1))).to_fast(compile=True, budget=2)
     assert 'compiler' in capsys.readouterr().out.lower() and learn.tuned.compile is False
     learn.fit(1)
+
+
+@pytest.mark.parametrize('error', [lambda: TritonMissing(None), lambda: GPUTooOldForTriton(SimpleNamespace(name='GTX 1080', major=6, minor=1), None)])
+def test_a_machine_without_triton_runs_uncompiled(error, monkeypatch):
+    def compile_fx(*args, **kwargs): raise error()
+    monkeypatch.setattr('torch._inductor.compile_fx.compile_fx', compile_fx)
+    learn, eager = by_us(new(), 'bf16'), by_us(new(), 'bf16', False)
+    with pytest.warns(UserWarning, match='Compiling failed'): learn.fit(1)
+    eager.fit(1)
+    assert_same(state(learn), state(eager))
+
+
+def test_the_search_for_a_scale_in_compiled_code(device, silent):
+    learn, eager = (by_us(new(device=device, target=lambda y: y + 300), 'fp16', how) for how in (True, False))
+    learn.fit(1); eager.fit(1)
+    assert learn.amp_report().skipped == 0 and learn.mixed_precision.scales == eager.mixed_precision.scales
+    torch.testing.assert_close(learn.model.state_dict(), eager.model.state_dict(), rtol=0, atol=.02)
 
 
 def test_a_view_that_channels_last_breaks():

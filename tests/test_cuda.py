@@ -145,13 +145,22 @@ def test_the_check_needs_no_take():
 
 
 @stand_in
+def test_a_step_waits_once_when_the_scale_is_found():
+    fakecuda, seen, learn = sys.modules['fakecuda'], [], on_gpu(n=60).to_fp16()
+    learn.dls.loaders[:] = [[tuple(t.cuda() for t in batch) for batch in dl] for dl in learn.dls.loaders]
+    learn.fit(2, cbs=at('after_batch', lambda o: seen.append(sum(n for name, n in fakecuda.counts().items() if name.startswith('wait'))), 100))
+    assert seen[5] == 2 and set(seen[-30:]) == {1}
+
+
+@stand_in
 def test_what_a_step_costs_the_host(mode):
     fakecuda, seen = sys.modules['fakecuda'], {True: [], False: []}
     learn = on_gpu(lambda: resnet18(num_classes=1), shape=(3, 32, 32), bs=4, n=6, metrics=mae, lr=1e-5).to_fp16(amp_mode=mode, check=False, init_scale=1)
     learn.dls.loaders[:] = [[tuple(t.cuda() for t in batch) for batch in dl] for dl in learn.dls.loaders]
     learn.fit(1, cbs=Callback(before_batch=lambda cb: seen[cb.training].append(fakecuda.counts())))
     def total(counts, kind): return sum(n for name, n in counts.items() if name.startswith(kind))
-    assert (total(seen[True][-1], 'wait'), total(seen[False][-1], 'wait')) == (1, 2) and total(seen[True][-1], 'op') <= 200
+    assert (total(seen[True][-1], 'wait'), total(seen[False][-1], 'wait')) == (1, 2)
+    assert total(seen[True][-1], 'op') <= 200 + 20 + 1  # With BatchNorm's counters, and their copy
 
 
 def test_the_log_and_the_counters_are_fastais():

@@ -19,11 +19,13 @@ def test_ranks_agree():
     first, second = (torch.load(f'rank{r}.pt') for r in range(2))
     assert_same(first['static']['weights'], first['unchecked']['weights'])
     torch.testing.assert_close(first['lean']['weights'], first['whole']['weights'], atol=.02, rtol=0)
+    torch.testing.assert_close(first['searched']['weights'][2:], first['given']['weights'][2:], atol=2e-3, rtol=0)
     for name, result in first.items():
         assert_same(result.pop('weights'), second[name].pop('weights'))
         assert result == second[name] and result['finite'], name
     def summary(name): return first[name]['skipped'], first[name]['losses'], first[name]['kept']
-    assert summary('fp16') == summary('bf16') == summary('loss') == (1, 11, []) and first['fp16']['scale'] == 256
+    assert summary('fp16') == summary('bf16') == (1, 11, []) and summary('loss') == (0, 12, []) and first['fp16']['scale'] == 256
+    assert summary('searched') == summary('given') == (0, 12, []) and first['searched']['scale'] < 2**16 and 1 <= first['static_fp16']['skipped'] <= 3
     assert 'in the input' in first['bf16']['warnings'][0]
     assert summary('first') == (0, 12, ['0']) and summary('valid') == (0, 12, ['0', '3']) and first['first']['extra'] == ['0']
     assert summary('later') == (1, 11, ['0']) and summary('named') == (0, 12, ['3']) and 'Tuned' in first['tuned']['extra'][0]

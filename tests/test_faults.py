@@ -80,7 +80,7 @@ def test_predicting_in_the_middle_of_a_batch(mode):
 def test_no_scaled_gradient_outlives_its_fit():
     learn = make(opt_func=SGD).to_fp16(init_scale=1024)
     learn.fit(1, cbs=GradientAccumulation(64))
-    assert not any(p.grad.any() for p in learn.model.parameters())
+    assert 0 < max(p.grad.abs().max() for p in learn.model.parameters()) < 2
     before = learn.final_record[1]
     learn.to_fp32().fit(1)
     assert learn.final_record[1] < before
@@ -157,11 +157,11 @@ def test_a_fit_that_takes_no_step_says_so():
 
 @pytest.mark.parametrize('size', [100, 300, 900])
 @pytest.mark.parametrize('check', [True, False])
-def test_finding_the_scale_costs_at_most_three_steps(size, check):
+def test_finding_the_scale_costs_no_step(size, check):
     def new(): return make(lambda: nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 1)), n=40, target=lambda y: size + y*size/3, lr=.1)
     learn, exact = new().to_fp16(check=check), new()
     for _ in range(4): learn.fit(1); exact.fit(1)
-    assert 1 <= learn.amp_report().skipped <= 3 and learn.final_record[1] < 1.5*exact.final_record[1]
+    assert learn.amp_report().skipped == 0 and learn.amp_report().loss_scale < 2**16 and learn.final_record[1] < 1.5*exact.final_record[1]
 
 
 def test_init_scale_is_obeyed():

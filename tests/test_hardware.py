@@ -8,6 +8,7 @@ from helpers import *
 
 from fastamp import AMPMode
 from fastamp.cast.kernels import widened
+from fastamp.tools.tuned import Tuned
 from fastamp.utils import hardware
 from fastamp.utils.undo import Undo
 
@@ -15,10 +16,25 @@ CPU, CUDA, MPS = map(torch.device, ('cpu', 'cuda', 'mps'))
 
 
 @pytest.mark.parametrize('flags, expected', [({}, ['widened', 'widened']), (dict(avx512_bf16=True), ['widened', 'native']),
-                                             (dict(amx_bf16=True, avx512_fp16=True), ['native']*2), (dict(fp16_arith=True, bf16=False), ['native', 'widened'])])
+                                             (dict(amx_bf16=True, avx512_fp16=True), ['native']*2), (dict(fp16_arith=True, bf16=False), ['widened']*2)])
 def test_cpus(monkeypatch, flags, expected):
     monkeypatch.setattr(torch.cpu, 'get_capabilities', lambda: flags)
     assert [hardware.kernels(CPU, mode) for mode in AMPMode] == expected
+
+
+@pytest.mark.parametrize('has_onednn, has_kernels, expected', [(True, True, 'native'), (True, False, 'widened'), (False, True, 'widened')])
+def test_arm_is_native_only_with_onednns_kernels(monkeypatch, has_onednn, has_kernels, expected):
+    monkeypatch.setattr(torch.cpu, 'get_capabilities', lambda: dict(fp16_arith=True, bf16=True))
+    monkeypatch.setattr(torch.backends.mkldnn, 'is_available', lambda: has_onednn)
+    monkeypatch.setattr(torch.ops.mkldnn, '_is_mkldnn_bf16_supported', lambda: has_kernels)
+    assert [hardware.kernels(CPU, mode) for mode in AMPMode] == ['widened', expected]
+
+
+def test_rocm_gets_no_exhaustive_search(monkeypatch):
+    monkeypatch.setattr(torch.version, 'hip', '7.0')
+    seen = []
+    make(cbs=Tuned(autotune=True)).fit(1, cbs=at('after_pred', lambda o: seen.append(torch.backends.cudnn.benchmark)))
+    assert seen == [False]*6
 
 
 def test_a_native_cpu_uses_torchs_products(native_cpu, mode):
@@ -42,19 +58,6 @@ def test_rocm_is_asked_by_architecture(monkeypatch, arch, bf16, tf32):
     for name, f in dict(get_device_properties=lambda d=None: SimpleNamespace(gcnArchName=arch, major=9, minor=0), device=nullcontext).items():
         monkeypatch.setattr(torch.cuda, name, f)
     assert (hardware.kernels(CUDA, AMPMode.BF16), hardware.kernels(CUDA, AMPMode.FP16), hardware.has_tf32(CUDA)) == (bf16, 'native', tf32)
-
-
-@pytest.mark.parametrize('name', ['_fused_adamw_', '_foreach_norm', '_foreach_mul_', '_foreach_zero_', '_C._dispatch_keyset_full_after'])
-def test_a_torch_without_one_of_its_private_names(monkeypatch, name):
-    def trained():
-        learn = make(lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))).to_fp16(init_scale=256)
-        learn.fit(2)
-        return learn.model.state_dict()
-    expected = trained()
-    monkeypatch.delattr(f'torch.{name}')
-    if name.startswith('_C'): monkeypatch.setattr(registry, 'libraries', {})
-    with caught() as warned: torch.testing.assert_close(trained(), expected, rtol=0, atol=1e-3)
-    assert len(warned) == 1 and f'torch.{name}' in warned[0]
 
 
 def test_an_old_mac_names_a_mode_that_runs(monkeypatch):

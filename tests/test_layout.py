@@ -1,30 +1,35 @@
 "Channels-last is safe"
+import fastai.callback.channelslast
 import pytest
+from fastai.basics import SGD
 from fastai.layers import Flatten, ResizeBatch, View
 from helpers import *
 
 from fastamp import *
 
 
-def is_last(weight): return weight.is_contiguous(memory_format=torch.channels_last) and not weight.is_contiguous()
+@contextmanager
+def layouts_of(module):
+    "For each output of `module`, whether it is channels-last"
+    seen = []
+    with module.register_forward_hook(lambda m, x, y: seen.append(y.stride(1) == 1 and not y.is_contiguous())): yield seen
 
 
 @pytest.mark.parametrize('layer', [Flatten(), View(16, -1), ResizeBatch(-1)], ids=type)
 def test_fastais_view_layers(layer, device, silent):
     def new(): return make(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), copy.deepcopy(layer), nn.Linear(64, 1)), shape=(3, 6, 6), device=device)
     learn, plain = new(), new()
-    learn.fit(1, cbs=ChannelsLast())
-    learn.fit(1)  # The layout has stayed, without the callback.
+    with layouts_of(learn.model[0]) as seen: learn.fit(2, cbs=ChannelsLast())
     plain.fit(2)
-    assert is_last(learn.model[0].weight) and learn.amp_report().layout == 'channels_last'
+    assert seen == [True]*16 and learn.amp_report().layout == 'channels_last'
     torch.testing.assert_close(learn.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-4)
 
 
 def test_3d(mode, device, silent):
     learn = make(lambda: nn.Sequential(nn.Conv3d(2, 4, 3), Flatten(), nn.Linear(32, 1)), shape=(2, 4, 4, 4), device=device)
     before = learn.validate()[0]
-    learn.to_channels_last(amp_mode=mode).fit(8)
-    assert learn.model[0].weight.is_contiguous(memory_format=torch.channels_last_3d) and learn.final_record[0] < before/2
+    with layouts_of(learn.model[0]) as seen: learn.to_channels_last(amp_mode=mode, check=False).fit(8)
+    assert set(seen) == {True} and learn.final_record[0] < before/2
 
 
 class OwnView(nn.Module):
@@ -56,26 +61,46 @@ def test_a_fit_backs_out_with_a_second_pass_in_amp_ctx(flatten):
     def new(): return make(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), flatten(), nn.Linear(64, 1)), shape=(3, 6, 6), cbs=at('after_loss', second_pass))
     with caught() as warned: (ours := new().to_channels_last('bf16')).fit(1)
     (plain := new().to_bf16()).fit(1)
-    assert len(warned) == 1 and 'contiguous layout' in warned[0] and 'cut short' not in warned[0]
+    assert len(warned) == 1 and 'contiguous layout' in warned[0] and 'missed' not in warned[0]
     assert_same(state(ours), state(plain))
 
 
 def test_a_loss_may_view_the_prediction(silent):
     learn = make(lambda: nn.Conv2d(3, 4, 3), shape=(3, 6, 6), loss=lambda p, y: (p.view(16, -1).mean(1, keepdim=True) - y).square().mean())
     learn.to_channels_last().fit(1)
-    assert is_last(learn.model.weight) and learn.amp_report().check == 'safe'
+    assert learn.amp_report().layout == 'channels_last' and learn.amp_report().check == 'safe'
 
 
-def test_saved_weights_are_contiguous():
-    learn = make(cnn).to_channels_last()
-    learn.fit(1)
-    assert all(t.is_contiguous() for t in torch.load(learn.save('m', with_opt=False)).values()) and is_last(learn.model[0].weight)
+@pytest.mark.parametrize('channels', [2, 64], ids=['small weights', 'large weights'])
+@pytest.mark.parametrize('conv', [nn.Conv2d, nn.ConvTranspose2d, lambda *args: nn.utils.parametrizations.weight_norm(nn.Conv2d(*args)),
+                                  lambda *args: torch.jit.script(nn.Conv2d(*args))], ids=['plain', 'transposed', 'normalised', 'scripted'])
+def test_weights_and_gradients_keep_their_strides(conv, channels, mode, device, silent):
+    def flatten_all(learn):
+        weights = [*learn.model.parameters()]
+        assert len(nn.utils.parameters_to_vector(weights)) == len(nn.utils.parameters_to_vector(p.grad for p in weights))
+    def new():
+        def model(): return nn.Sequential(nn.Conv2d(3, channels, 1), conv(channels, channels, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), Flatten(), nn.Linear(channels, 1))
+        return make(model, shape=(3, 6, 6), bs=4, device=device, opt_func=SGD, cbs=at('before_step', flatten_all))
+    learn, plain = new().to_channels_last(mode, check=False), new().to_fp16(amp_mode=mode, check=False)
+    with layouts_of(learn.model[2]) as seen: learn.fit(1)
+    plain.fit(1)
+    assert set(seen) == {True} and all(t.is_contiguous() for t in learn.model.state_dict().values())
+    torch.testing.assert_close(learn.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-3)
 
 
 def test_a_view_after_the_step_does_not_repeat_it(mode):
-    learn = make(cnn).to_channels_last(amp_mode=mode, init_scale=256)
-    with pytest.warns(UserWarning, match='reshape'): learn.fit(1, cbs=at('after_step', lambda o: nn.utils.parameters_to_vector(o.model.parameters())))
-    assert learn.amp_report().steps == 6
+    learn, outputs = make(cnn).to_channels_last(amp_mode=mode, init_scale=256), []
+    learn.model[0].register_forward_hook(lambda m, x, y: outputs.append(y))
+    with pytest.warns(UserWarning, match='reshape'): learn.fit(1, cbs=at('after_step', lambda o: outputs[-1].view(-1)))
+    (plain := make(cnn).to_fp16(amp_mode=mode, init_scale=256)).fit(1)
+    assert learn.amp_report().steps == learn.opt.state[learn.model[0].weight]['step'] == 6
+    torch.testing.assert_close(learn.model[5].weight, plain.model[5].weight, rtol=0, atol=5e-3)
+
+
+def test_to_contiguous_undoes_fastais_own_callback():
+    learn = make(cnn, cbs=fastai.callback.channelslast.ChannelsLast())
+    learn.fit(1)
+    assert learn.amp_report().layout == 'channels_last' and learn.to_contiguous().model[0].weight.is_contiguous()
 
 
 def test_the_model_can_still_be_scripted():

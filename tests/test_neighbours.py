@@ -52,10 +52,11 @@ class OwnEvents(Learner):
 
 @pytest.mark.parametrize('method', ['to_fp16', 'to_bf16', 'to_fp32'])
 def test_a_subclass_with_its_own_step_events_and_no_hash(method):
+    options = {} if method == 'to_fp32' else dict(fused=False)  # Its own call of `opt.step` is fastai's.
     def trained(cls):
         learn = make()
         learn.__class__ = cls
-        with caught(): getattr(learn if method == 'to_fp32' else spoil(learn, 2), method)().fit(1, cbs=at('before_step', throw(CancelStepException), 20, 4))
+        with caught(): getattr(learn if method == 'to_fp32' else spoil(learn, 2), method)(**options).fit(1, cbs=at('before_step', throw(CancelStepException), 20, 4))
         assert isinstance(learn, cls) and type(learn).__name__ == cls.__name__
         return state(learn), learn.amp_report().steps, learn.amp_report().skipped
     assert_same(got := trained(OwnEvents), trained(Learner))

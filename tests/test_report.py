@@ -62,7 +62,8 @@ def test_plots():
 def test_the_record_stays_small():
     learn = make().to_fp16()
     learn.fit(1)
-    for i in range(1_000_000): state_of(learn).count_step('fp16', 2.**(i % 7), i % 3 == 0)
+    count_step = state_of(learn).count_step
+    for i in range(1_000_000): count_step('fp16', 2.**(i % 7), i % 3 == 0)
     assert len(pickle.dumps(learn.amp_state)) < 30_000
 
 
@@ -97,9 +98,17 @@ def test_it_tells_the_whole_run():
     assert report.hyperparameters()['steps_by_mode'] == '6 fp32, 12 fp16, 6 bf16'
 
 
-@pytest.mark.filterwarnings('ignore:The model has 16-bit')
-@pytest.mark.parametrize('lr, lean, safe', [(1e-5, False, False), (1e-2, False, True), (1e-5, True, True)])
-def test_lost_updates_are_not_safe(lr, lean, safe):
-    learn = make(lambda: nn.Linear(8, 1).bfloat16(), lr=lr).to_bf16(lean=lean)
-    learn.fit(2); learn.save('m')
-    for report in learn.amp_report(), make(lambda: nn.Linear(8, 1)).load('m').amp_report(): assert report.check == 'safe' if safe else '`lean=True`' in report.check
+def test_a_stored_run_that_lost_its_updates_is_not_safe():
+    learn = make().to_bf16()
+    learn.fit(1)
+    learn.amp_state['lost'] = 5.  # As release 0.2 counted for 16-bit weights
+    assert make().load(learn.save('m').stem).amp_report().check.startswith('unsafe')
+
+
+def test_it_names_all_that_runs_in_fp32():
+    class Gated(nn.Module):
+        def __init__(self): super().__init__(); self.gate, self.head = nn.Sigmoid(), nn.Linear(8, 1)
+        def forward(self, x): return self.head(self.gate(x))
+    learn = make(lambda: nn.Sequential(nn.Linear(8, 8), nn.Sigmoid(), Gated())).to_bf16()
+    with outputs_of(learn.model[1]) as inner, outputs_of(learn.model[2].gate) as gate: learn.fit(1)
+    assert (inner[-1], gate[-1], list(learn.amp_report().keep_fp32)) == (torch.bfloat16, torch.float32, ['2.gate'])

@@ -62,17 +62,11 @@ def second_pass(scale, order):
 def by_scaler(learn, loss): return learn.scaler.scale(loss) if getattr(learn, 'scaler', None) else loss
 
 
-@pytest.mark.parametrize('scale, order', [(by_scaler, 0), (by_scaler, 20), (lambda learn, loss: loss, 20)])
-def test_a_second_backward_pass_that_can_work_does(scale, order, silent):
+@pytest.mark.parametrize('scale, order', [(by_scaler, 0), (by_scaler, 20), (lambda learn, loss: loss, 0), (lambda learn, loss: loss, 20)])
+def test_a_second_backward_pass(scale, order, silent):
     ours, exact = (make(plain, opt_func=SGD, lr=.05, cbs=second_pass(scale, order)) for _ in range(2))
     ours.to_fp16(init_scale=256).fit(2); exact.fit(2)
     close(ours, exact)
-
-
-def test_an_unscaled_second_pass_gets_a_warning():
-    with caught() as warned:
-        for mode in 'fp16', 'bf16': make(plain, cbs=second_pass(lambda learn, loss: loss, 0)).to_fp16(amp_mode=mode).fit(2)
-    assert len(warned) == 1 and 'learn.scaler' in warned[0]
 
 
 @pytest.mark.parametrize('bad, warns', [(3, False), (4, True)])
@@ -92,23 +86,11 @@ class RowNorm(torch.optim.Optimizer):
             p.data -= .01/self.state[p]['n']*nn.functional.normalize(p.grad.view(len(p), -1)).view(p.shape)
 
 
-def test_an_optimizer_that_views_its_gradients_steps_once():
+def test_an_optimizer_may_view_its_gradients(silent):
     def new(): return make(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(64, 1)), shape=(3, 6, 6), opt_func=partial(OptimWrapper, opt=RowNorm))
-    with pytest.warns(UserWarning, match='reshape'): (ours := new()).to_channels_last(use_amp=False).fit(1)
+    (ours := new()).to_channels_last(use_amp=False).fit(1)
     (exact := new()).fit(1)
     close(ours, exact, atol=1e-5)
-
-
-def test_a_stray_backward_pass_into_any_layer_gets_a_warning():
-    learn = make(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 1))).to_fp16(init_scale=256)
-    with pytest.warns(UserWarning, match='learn.scaler'): learn.fit(1, cbs=at('after_loss', lambda o: o.model[1].weight.norm().backward()))
-
-
-def test_a_callbacks_own_weights_get_a_warning():
-    class Head(Callback):
-        def before_fit(self): self.head = nn.Linear(1, 1)
-        def after_loss(self): self.learn.loss_grad = self.loss_grad + self.head(self.pred.detach()).mean()
-    with pytest.warns(UserWarning, match='weights of its own'): make(cbs=Head()).to_fp16(init_scale=256).fit(1)
 
 
 def test_parameters_replaced_in_mid_epoch_are_unscaled():

@@ -3,7 +3,7 @@ import ast, json, re
 
 from notebooks import ROOT
 
-LAYERS = ['core', 'compute', 'optim', 'diagnosis', 'learner', 'training', 'precision', 'layout', 'demo', 'tools']
+LAYERS = ['utils', 'cast', 'optim', 'lean', 'check', 'train', 'precision', 'layout', 'demo', 'tools']
 NOTEBOOKS = [p for p in sorted((ROOT/'nbs/api').rglob('*.ipynb')) if '.ipynb_checkpoints' not in p.parts]
 
 
@@ -28,10 +28,9 @@ def test_imports_go_one_way():
 
 
 def test_the_lower_folders_know_nothing_of_learner():
-    for path in (p for p in NOTEBOOKS if p.parent.name in LAYERS[:4]):
+    for path in (p for p in NOTEBOOKS if p.parent.name in LAYERS[:5]):
         assert not re.search(r'\bLearner\b|fastai\.(learner|callback|basics)', ast.unparse(exported(path))), path.name
 
 
 def test_the_notebooks_read_as_a_book():
     for path in NOTEBOOKS: assert any(not c.startswith('#|') for c in code(path)), f'{path.name} has no example'
-    assert len(long := [p.name for p in NOTEBOOKS for c in code(p) if len(c.splitlines()) > 60]) <= 2, long

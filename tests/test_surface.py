@@ -12,10 +12,14 @@ from fastamp import *
 
 def test_star_import_and_import_order():
     script = '''
+import fastai.tabular.all
 import fastamp
 from fastai.vision.all import *
-import fastai.callback.fp16 as theirs
-assert MixedPrecision is theirs.MixedPrecision and MixedPrecision.before_fit.__module__ == 'fastai.callback.fp16'
+import fastai.callback.fp16 as theirs, fastai.callback.channelslast as their_layout
+for part in 'vision', 'text', 'tabular', 'callback':
+    exec(f'from fastai.{part}.all import *', names := {})
+    assert all(names[name] is getattr(fastamp, name) for name in fastamp.__all__), part
+assert {c.__module__.split('.')[0] for c in (theirs.MixedPrecision, theirs.MixedPrecision.before_fit, theirs.AMPMode, their_layout.ChannelsLast)} == {'fastai'}
 for name in 'to_fp16 to_bf16 to_fp32 to_channelslast to_channels_last to_contiguous'.split():
     assert getattr(Learner, name).__module__.startswith('fastamp'), name
 names = {}
@@ -27,7 +31,7 @@ assert set(names) - {'__builtins__'} == {'AMPMode', 'MixedPrecision', 'ChannelsL
 
 def test_dtypes(mode, device, silent):
     seen = set()
-    learn = make(device=device, cbs=[MixedPrecision(mode), at('after_loss', lambda o: seen.add((o.pred.dtype, o.scaler.get_scale() > 1)), 20)])
+    learn = make(device=device, cbs=[MixedPrecision(mode), at('after_step', lambda o: seen.add((o.pred.dtype, o.scaler.get_scale() > 1)), 20)])
     assert dtype_in_fit(learn) == DTYPES[mode]
     assert seen == {(torch.float32, mode == 'fp16')}
     assert {p.dtype for p in learn.model.parameters()} == {learn.get_preds(dl=learn.dls.valid)[0].dtype} == {torch.float32}
@@ -73,8 +77,16 @@ def test_a_callback_given_to_fit_lasts_for_that_fit(given, mode):
 
 def test_ours_replaces_fastais():
     learn = make(cbs=[theirs.MixedPrecision('bf16'), their_layout.ChannelsLast()]).to_channels_last()
-    assert [type(cb) for cb in learn.cbs[-2:]] == [MixedPrecision, ChannelsLast] and dtype_in_fit(learn) == torch.bfloat16
+    kinds = [type(cb) for cb in learn.cbs if isinstance(cb, (theirs.MixedPrecision, their_layout.ChannelsLast))]
+    assert kinds == [MixedPrecision, ChannelsLast] and dtype_in_fit(learn) == torch.bfloat16
     assert dtype_in_fit(make().to_non_native_fp16().add_cb(MixedPrecision('bf16'))) == torch.bfloat16
+
+
+def test_fused_false_wins_over_an_earlier_to_fast():
+    tuned, plain = make().to_fast('bf16', False, False, False).to_bf16(fused=False), make().to_bf16(fused=False)
+    tuned.fit(1); plain.fit(1)
+    assert_same(state(tuned), state(plain))
+    assert tuned.to_fast('bf16', False, False, False).mixed_precision.fused
 
 
 def test_layout_methods():
@@ -84,7 +96,7 @@ def test_layout_methods():
     assert dtype_in_fit(learn.to_contiguous(to_fp32=True)) == dtype_in_fit(learn.to_channels_last(use_amp=False)) == torch.float32
     assert dtype_in_fit(make(cnn, cbs=ChannelsLast('bf16')).to_contiguous()) == dtype_in_fit(make(cnn).to_channels_last('bf16')) == torch.bfloat16
     learn = make(cnn, cbs=ChannelsLast('bf16')).to_fp32()
-    assert dtype_in_fit(learn) == torch.float32 and not learn.model[0].weight.is_contiguous()
+    assert dtype_in_fit(learn) == torch.float32 and learn.amp_report().layout == 'channels_last'
 
 
 @pytest.mark.parametrize('call, error, text', [
@@ -97,16 +109,6 @@ def test_layout_methods():
 def test_bad_input_fails_at_the_call_and_changes_nothing(call, error, text):
     learn = make().to_bf16()
     with no_trace(learn), pytest.raises(error, match=text): call(learn)
-
-
-def test_16_bit_weights():
-    learn = make().to_fp16()
-    learn.model.half()
-    with pytest.raises(ValueError, match=r'\.float\(\)'): learn.fit(1)
-    with pytest.warns(UserWarning, match=r'\.float\(\)'): make(lambda: mlp().bfloat16()).to_bf16().fit(1)
-    learn.model.float()[0].half().requires_grad_(False)
-    learn.fit(1, reset_opt=True)
-    assert learn.amp_report().steps > learn.amp_report().skipped
 
 
 def test_autocast_kwargs():

@@ -62,7 +62,7 @@ def test_one_read_from_the_device_a_step(mode, device, monkeypatch):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default): reads.append(func)
             return func(*args, **(kwargs or {}))
-    learn = spoil(make(device=device, target=lambda y: y*300).to_fp16(amp_mode=mode, check=False), 3)
+    learn = spoil(make(device=device, target=lambda y: y*300).to_fp16(amp_mode=mode, check=False, init_scale=2**10), 3)
     learn.remove_cb(learn.recorder)
     monkeypatch.setattr(torch.Tensor, 'tolist', lambda t: (reads.append('tolist'), tolist(t))[1])
     with caught(), Reads(): learn.fit(1)

@@ -27,7 +27,7 @@ def posed_clock(monkeypatch):
 def slow_unless(learn, fast):
     "Make the first layer slow unless `fast(dtype, channels_last)`"
     def hook(m, x, y):
-        if not fast(y.dtype, not m.weight.is_contiguous()): time.sleep(.02)
+        if not fast(y.dtype, not y.is_contiguous()): time.sleep(.02)
     learn.model[0].register_forward_hook(hook)
     return learn
 
@@ -107,7 +107,7 @@ def test_no_trace_even_when_interrupted(fitted):
         if fitted: learn.fit(1)
         def stop(m, x, y):
             calls.append(1)
-            if not m.weight.is_contiguous() and y.dtype == torch.bfloat16: raise KeyboardInterrupt
+            if not y.is_contiguous() and y.dtype == torch.bfloat16: raise KeyboardInterrupt
         if search:
             with no_trace(learn), learn.model[0].register_forward_hook(stop), pytest.raises(KeyboardInterrupt): learn.to_fast(verbose=False)
             assert len(calls) > 10

@@ -61,7 +61,7 @@ def _unpack(opt:Any) -> None:
     states = {p: s for p, s in opt.state.items() if isinstance(s, State)}
     for p in [*states] if _has_room([*states.values()]) else (): opt.state[p] = states.pop(p).plain()
 
-# %% ../../nbs/api/lean/07_memory.ipynb #74792c03
+# %% ../../nbs/api/lean/07_memory.ipynb #c466afb8
 class _Plan:
     "What is compact now"
     def __init__(self, asked:Collection[str]=(), alone:bool=False):
@@ -72,11 +72,11 @@ class _Plan:
         self.recipe: Recipe|None = None
         self.in_8_bits: set[int] = set()
 
-    def plan(self, model:nn.Module, opt:Any, policy:CastPolicy, comaccumulated:bool=False) -> None:
+    def plan(self, model:nn.Module, opt:Any, policy:CastPolicy, compiled:bool=False) -> None:
         "Make compact all that can be, and give back what has come to run in fp32"
         if not self.asked: return
         modules, self.opt, self.recipe = [*model.modules()], opt, recipe_of(opt)
-        hidden = comaccumulated or is_opaque(model)
+        hidden = compiled or is_opaque(model)
         self.parts = tuple(part for part in self.asked if policy.mode and (self.recipe if part == 'optimizer' else not hidden))
         self.shortfall = self._shortfall(hidden) if policy.mode else ''
         whole = {id(p) for m in policy.fp32_modules for p in m.parameters(recurse=False)}
@@ -99,7 +99,7 @@ class _Plan:
         if 'optimizer' in self.asked and not self.recipe: lost.append("the optimizer keeps its own state, as it is not fastai's plain Adam or SGD")
         if 'weights' in self.parts and not is_plain(self.opt): lost.append("trainable weights and their gradients stay in fp32 for this optimizer to step")
         if hidden and (others := [part for part in self.asked if part != 'optimizer']):
-            lost.append(f"the {' and the '.join(others)} stay as they are, as the model is comaccumulated, scripted or in `DataParallel`")
+            lost.append(f"the {' and the '.join(others)} stay as they are, as the model is compiled, scripted or in `DataParallel`")
         names = dict(weights='the weights' if is_plain(self.opt) else "the weights' copies", optimizer="the optimizer's state", activations='the activations')
         return f"{' and '.join(names[part] for part in self.parts) or 'nothing'}, but {'; and '.join(lost)}" if lost else ''
 

@@ -67,7 +67,7 @@ def recipe_of(opt:Any) -> Recipe|None:
     if rest == [average_grad, momentum_step]: return Recipe(partial(_sgd, True), ('grad_avg',))
     return Recipe(partial(_sgd, False), ()) if rest == [sgd_step] else None
 
-# %% ../../nbs/api/optim/06_fused.ipynb #2147a3d1
+# %% ../../nbs/api/optim/06_fused.ipynb #2f911651
 def _lined_up(p:Tensor, grad:Tensor, state:dict, averages:tuple[str, ...]) -> bool:
     "Can a fused kernel take `p`? It walks memory, so the gradient and the state must be laid out as `p` is."
     if type(p) is not nn.Parameter or p.dtype is not torch.float32 or grad.layout is not torch.strided: return False
@@ -98,8 +98,8 @@ def step_together(opt:Optimizer, recipe:Recipe|None, pairs:list[tuple[Any, dict]
         assert recipe
         recipe.kernel(opt, *lists, hyper, float(hyper['wd']) if decays else 0., opt.cbs.items[0] is weight_decay)
 
-def fused_step(opt:Optimizer, recipe:Recipe) -> None:
-    "Do what `opt.step()` does"
+def fused_step(opt:Optimizer, recipe:Recipe, closure:Any=None) -> None:
+    "Do what `opt.step(closure)` does"
     ids = [id(p) for params, _ in groups(opt) for p in params]
-    if len(set(ids)) < len(ids): return Optimizer.step(opt)  # A weight that is listed twice steps twice.
+    if closure is not None or len(set(ids)) < len(ids): return Optimizer.step(opt, closure)  # A weight that is listed twice steps twice.
     for params, hyper in groups(opt): step_together(opt, recipe, [(p, opt.state[p]) for p in params if p.grad is not None], hyper)

@@ -53,11 +53,11 @@ EFFECTS = {
     Outcome.CANCELLED:    Effects('none',    'keep', 'keep',     'keep'),
     Outcome.FAILED:       Effects('none',    'undo', 'keep',     'keep')}
 
-# %% ../../nbs/api/train/12_batch.ipynb #78a3679c
+# %% ../../nbs/api/train/12_batch.ipynb #9b410271
 class Batch:
     "One batch in flight. A callback may predict in the middle of it, so batches nest."
     def __init__(self) -> None:
-        self.through_loss, self.through_step, self.through_after_batch = Undo(), Undo(), Undo()  # What lasts for that long
+        self.through_after_batch, self.through_step, self.through_loss = Undo(), Undo(), Undo()  # What is undone at each of those points
         self.rng: list = []  # Functions that put the random generators back to where the forward pass found them
         self.finished_grads: dict[Tensor, Tensor] = {}  # When it runs again, the gradients that already hold its part
         self.start(training=False, phase=Phase.WAITING)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['present_case']
 
-# %% ../../nbs/api/train/08_case.ipynb #a6cf1856
+# %% ../../nbs/api/train/08_case.ipynb #78ea0bb7
 from contextlib import suppress
 from typing import Any
 import torch
@@ -21,10 +21,10 @@ from .plugin import PRECISIONS, is_distributed
 from ..utils.hardware import model_device
 from ..utils.modules import unwrap
 from ..utils.ranks import Ranks
-from ..utils.tensors import map_tensors, upcast
+from ..utils.tensors import map_tensors, tensors_in, upcast
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/08_case.ipynb #22688aab
+# %% ../../nbs/api/train/08_case.ipynb #1e498523
 def _hide_from_ddp(modules:list[nn.Module]) -> None:
     "Give `modules` new parameters on the same memory. DDP hooks the real ones, and with `static_graph` would count the check's backward pass."
     trainable = [p for m in modules for p in m.parameters(recurse=False) if p.requires_grad]
@@ -56,7 +56,8 @@ def present_case(
     with_fastais = [cb for cb in cbs if cb in shapers or not user_handlers(cb, 'after_pred', 'after_loss')]
     first_tries = [] if all_cbs else [[cb for cb in cbs if cb in shapers], with_fastais]
     protect_named([f for cb in shapers for f in user_handlers(cb, 'after_pred', 'after_loss')], undo)
-    snapshot = snapshot_learner(learn, undo, model_device(model), params)
+    inputs = [t for t in tensors_in((learn.xb, learn.yb)) if t.requires_grad]  # A callback may want their gradients.
+    snapshot = snapshot_learner(learn, undo, model_device(model), [*params, *inputs])
     widen_for_hooks(params, undo)
     def run(xb:Any, yb:Any) -> tuple[Any, Tensor|None]:
         learn.xb, learn.yb = xb, yb

@@ -33,7 +33,7 @@ from ..utils.snapshot import restorer
 from ..utils.tensors import floats
 from ..utils.undo import Undo, tidy
 
-# %% ../../nbs/api/train/07_checkpoint.ipynb #658c3842
+# %% ../../nbs/api/train/07_checkpoint.ipynb #b04e7d30
 @overrides('save', Learner)
 @tidy
 def _save(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -> Any:
@@ -46,7 +46,7 @@ def _save(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
             undo.shadow(learn.opt, state_dict=lambda: {**opt_state(), 'fastamp': deepcopy(state.data)})
         if rank_distrib() or not isinstance(file, (str, Path)): return original(file, *args, **kwargs)
         path = join_path_file(file, learn.path/learn.model_dir, ext='.pth')
-        write_whole(path.absolute(), lambda place: original(place.with_suffix(''), *args, **kwargs))
+        write_whole(path, lambda place: original(place.with_suffix(''), *args, **kwargs), lambda: original(file, *args, **kwargs))
         return path
 
 @overrides('load', Learner, TextLearner)  # `TextLearner.load` does not call `Learner.load`.
@@ -101,7 +101,7 @@ def upcast_on_load(learn:Learner, undo:Undo) -> None:
     if not _predicts(learn, in_fp32=True) and _predicts(learn, in_fp32=False): return  # A model may cast its input to a fixed dtype.
     for t in tensors: store_as(t, t.dtype, undo)
 
-# %% ../../nbs/api/train/07_checkpoint.ipynb #7ebb17be
+# %% ../../nbs/api/train/07_checkpoint.ipynb #d527706a
 @overrides('export', Learner)
 @tidy
 def _export(original:Callable, learn:Learner, fname:Any='export.pkl', *args:Any, **kwargs:Any) -> None:
@@ -112,4 +112,4 @@ def _export(original:Callable, learn:Learner, fname:Any='export.pkl', *args:Any,
         learn.cbs = L(cb for cb in learn.cbs if not isinstance(cb, Plugin))
         relink(learn)
         upcast_on_load(learn, undo)
-        write_whole((learn.path/fname).absolute(), lambda place: original(place, *args, **kwargs))
+        write_whole(learn.path/fname, lambda place: original(place, *args, **kwargs), lambda: original(fname, *args, **kwargs))

@@ -51,7 +51,7 @@ def share_loss(learn:Learner, loss:Tensor, value:float, undo:Undo) -> None:
     metric = recorder.smooth_loss if learn.training else recorder.loss
     if type(metric) in (AvgSmoothLoss, AvgLoss): undo.shadow(metric, accumulate=partial(accumulate, metric.accumulate))
 
-# %% ../../nbs/api/train/15_log.ipynb #865f997b
+# %% ../../nbs/api/train/15_log.ipynb #53efa43b
 _DTYPE_NAMES = {torch.float32: 'fp32', torch.bfloat16: 'bf16', torch.float16: 'fp16'}
 
 def _dtype_name(t:Tensor) -> str: return _DTYPE_NAMES.get(t.dtype, str(t.dtype).removeprefix('torch.'))
@@ -67,7 +67,7 @@ def _weight_formats(model:Any) -> str|None:
 
 def _optimizer_formats(opt:Any) -> str|None:
     sizes = Counter[str]()
-    with suppress(AttributeError, TypeError):  # An optimizer may keep its state in any way.
+    with suppress(Exception):  # An optimizer may keep its state in any way.
         for state in vars(opt).get('opt', opt).state.values():
             for v in state.data.values() if isinstance(state, State) else state.values():
                 if isinstance(v, Codes): sizes['8-bit'] += v.numel

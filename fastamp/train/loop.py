@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['BatchGuard', 'guard_of', 'sync_guard']
 
-# %% ../../nbs/api/train/17_loop.ipynb #7c2cdb57
+# %% ../../nbs/api/train/17_loop.ipynb #d6d3b9c5
 import math
 from collections.abc import Callable
+from functools import partial
 from traceback import clear_frames
 from typing import Any
 from fastai.callback.core import CancelBatchException, CancelStepException
 from fastai.learner import Learner
+from fastcore.basics import noop
 from ..cast.policy import may_use_bce
-from ..optim.fused import fused_step, recipe_of
+from ..optim.fused import fused_step, is_plain, recipe_of
 from ..optim.scaler import ScaledLoss
 from .batch import Batch, Outcome, Phase
 from .changes import remember
@@ -30,7 +32,7 @@ from ..utils.snapshot import rng_restorers
 from ..utils.tensors import map_tensors, tensors_in, upcast
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/17_loop.ipynb #d7820dc9
+# %% ../../nbs/api/train/17_loop.ipynb #69907a16
 class BatchGuard(Plugin):
     "Run each batch under a cast policy, skip a step whose gradients are not finite, and undo what its batch wrote"
     order, skipped = 10, False
@@ -104,11 +106,12 @@ class BatchGuard(Plugin):
     # A batch
 
     def _around_batch(self, run:Callable) -> None:
-        fit, batch = self._fit, Batch()
-        with Undo() as undo, batch.through_after_batch, batch.through_step, batch.through_loss:
-            undo.set(fit, 'batch', batch)
+        "Make a `Batch`, and close it however it ends"
+        fit = self._fit
+        with Undo() as undo:
+            undo.set(fit, 'batch', Batch())
             undo.append(lambda: _clean_up_after_failure(fit))
-            run()
+            with fit.batch.through_after_batch, fit.batch.through_step, fit.batch.through_loss: run()
 
     def before_batch(self) -> None:
         "Save what the batch may write to, put the fp32 modules and the kernels in place, and enter autocast"
@@ -125,7 +128,7 @@ class BatchGuard(Plugin):
         else: batch.saved = fit.rollback.save_references()
         fit.policy.install(batch.through_step)
         batch.through_loss.enter(fit.policy.autocast)
-        fit.lean.start_forward(batch.through_loss, fit.policy.device.type, fit.spared, lambda p: batch.saved.copy([p] if training else []))
+        fit.lean.start_forward(batch.through_loss, fit.policy.device.type, fit.spared, batch.saved.copy_once if training else noop)
 
     def _inside_batch(self, run:Callable) -> None:
         "Check the batch if that is due, and run it. It runs again after a repair, and `ChannelsLast` calls this again if it backs out."
@@ -237,8 +240,9 @@ class BatchGuard(Plugin):
         if batch.phase is not Phase.CLEARED: return run()
         if fit.scaler.overflow is not None: BatchGuard.before_step(self)  # A later callback has run another backward pass.
         batch.phase = Phase.STEP
-        if batch.recipe and is_fastais(learn._step) and recipe_of(learn.opt): fused_step(learn.opt, batch.recipe)
-        else: run()
+        with Undo() as undo:  # No handler runs in here, so none meets the optimizer changed.
+            if batch.recipe and is_plain(learn.opt): undo.shadow(learn.opt, step=partial(fused_step, learn.opt, batch.recipe))
+            run()
         fit.finish(Outcome.STEPPED)
 
     def after_cancel_step(self) -> None:

@@ -20,7 +20,7 @@ from ..utils.snapshot import Snapshot
 from ..utils.tensors import tensors_in
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/05_peek.ipynb #b6d05cae
+# %% ../../nbs/api/train/05_peek.ipynb #1f2c4ded
 def is_bookkeeping(x:Any) -> bool:
     "Whether to look for state inside `x`, on the way from a learner, a logger or a loader. A long container there is data."
     if isinstance(x, (dict, list)): return len(x) < 5000
@@ -60,8 +60,10 @@ def peek(dl:Any, undo:Undo, device:torch.device) -> Iterator:
     def give_back() -> None:
         if not read: return
         before.restore()
-        again = iter(dl)
-        first = [*islice(again, 1)]
+        again, first = iter(list[Any]()), []
+        with suppress(Exception):  # A stream that has run out may say so in any way.
+            again = iter(dl)
+            first = [*islice(again, 1)]
         if first and _is_same(first[0], read[0]): return
         # Both iterators are kept: one may hold more batches, and closing a generator closes the stream that it yields from.
         _hand_out_first(dl, chain(read, first, batches, again))

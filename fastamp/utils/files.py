@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-# %% ../../nbs/api/utils/13_files.ipynb #5c1e4dde
+# %% ../../nbs/api/utils/13_files.ipynb #35ea7a04
 def _stage_like(old:Path, new:Path) -> None:
     "Make the empty file `new` with the owner and permissions of `old`. Raises `OSError` if it cannot take the place of `old`."
     facts = old.stat()
@@ -22,15 +22,21 @@ def _stage_like(old:Path, new:Path) -> None:
     if (new.stat().st_uid, new.stat().st_gid) != (facts.st_uid, facts.st_gid): os.chown(new, facts.st_uid, facts.st_gid)
     shutil.copystat(old, new)
 
-def write_whole(path:Path, write:Callable[[Path], Any]) -> None:
-    "Call `write` with a place of the same name as `path`, such that an ordinary file at `path` stays whole if it fails"
-    real = path.resolve()
+def write_whole(
+    path:Path,
+    write_to:Callable[[Path], Any], # Writes the file at an absolute path, which has the same name as `path`
+    write_directly:Callable[[], Any] # Writes it at `path`
+) -> None:
+    "Write a file such that, if that fails, an ordinary file at `path` stays whole"
     with ExitStack() as stack:
         try:
+            real = path.resolve()
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=real.parent, prefix='.')))
             if path.exists(): _stage_like(real, folder/path.name)
-        except OSError: folder = path.parent
-        write(folder/path.name)
-        if folder == path.parent: return
-        for written in folder.iterdir():  # Someone's patch of `save` may write other files beside it.
-            written.replace(real if written.name == path.name else path.with_name(written.name))
+        except OSError: pass
+        else:
+            write_to(folder/path.name)
+            for written in folder.iterdir():  # Someone's patch of `save` may write other files beside it.
+                written.replace(real if written.name == path.name else path.with_name(written.name))
+            return
+    write_directly()

@@ -48,7 +48,7 @@ def _count_items(x:Any) -> int:
     if isinstance(x, np.ndarray): return x.size//16  # A value is copied that much faster than an object.
     return len(x) if isinstance(x, (dict, list, set, tuple, deque)) else 0
 
-# %% ../../nbs/api/utils/12_rollback.ipynb #c29ecddf
+# %% ../../nbs/api/utils/12_rollback.ipynb #5b373bbe
 class Saved:
     "The state that one batch found, to which it can go back"
     def __init__(self) -> None:
@@ -56,6 +56,7 @@ class Saved:
         self.tensors: list[Tensor] = []  # All that the attributes and buffers held
         self.copies: list[tuple[Tensor, Tensor]] = []  # Memory that was copied whole, with its copy
         self.parts: list[SavedPart] = []
+        self.asked: set[int] = set()
 
     def restore(self) -> None:
         for step in reversed(self.steps): step()
@@ -69,6 +70,12 @@ class Saved:
             copies = [t.clone() for t in memory] if is_cpu or dtype is torch.bool else each('mul', memory, 1)
             self.steps.append(partial(_restore_tensors, group, memory, copies))
             self.copies += zip(memory, copies)
+
+    def copy_once(self, t:Tensor) -> None:
+        "Save `t` whole, unless this has been asked before"
+        if id(t) in self.asked: return
+        self.asked.add(id(t))
+        self.copy([t])
 
     def add_part(self, part:SavedPart) -> None:
         self.steps.append(part.restore)

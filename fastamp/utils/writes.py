@@ -33,10 +33,12 @@ def storage_id(t:Tensor) -> int|None:
     with suppress(RuntimeError, ValueError): return id(t.untyped_storage())  # Sparse, batched and lazy tensors have no storage.
     return None
 
-# %% ../../nbs/api/utils/10_writes.ipynb #aced15fb
+# %% ../../nbs/api/utils/10_writes.ipynb #7664aae2
+def _bytes(t:Tensor) -> bytes: return t.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy().tobytes()
+
 def put_back(memory:Tensor, values:Tensor) -> None:
     "Copy `values` into `memory`, unless it is the CPU's and holds them already"
-    if memory.is_cpu and (torch.equal(memory, values) or torch.allclose(memory, values, 0, 0, equal_nan=True)): return
+    if memory.is_cpu and _bytes(memory) == _bytes(values): return  # NaN is not equal to itself, but its bytes are.
     memory.copy_(values)
 
 def _index_written(name:str, args:tuple) -> Any:
