@@ -87,7 +87,7 @@ def test_a_machine_without_triton_runs_uncompiled(error, monkeypatch):
 
 
 def test_the_search_for_a_scale_in_compiled_code(device, silent):
-    learn, eager = (by_us(new(device=device, target=lambda y: y + 300), 'fp16', how) for how in (True, False))
+    learn, eager = (by_us(new(device=device, target=lambda y: y*300), 'fp16', how) for how in (True, False))
     learn.fit(1); eager.fit(1)
     assert learn.amp_report().skipped == 0 and learn.mixed_precision.scales == eager.mixed_precision.scales
     torch.testing.assert_close(learn.model.state_dict(), eager.model.state_dict(), rtol=0, atol=.02)

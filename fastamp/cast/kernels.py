@@ -43,7 +43,7 @@ def in_fp32(name:str, below:Callable, first:Tensor, *args:Any, **kwargs:Any) -> 
     if name == ATTENTION: return res[0].to(dtype=dtype), res[1]  # The logsumexp is fp32 in every mode.
     return tuple(t.to(dtype=dtype) if t is not None and t.is_floating_point() else t for t in res)
 
-# %% ../../nbs/api/cast/01_kernels.ipynb #116967dc
+# %% ../../nbs/api/cast/01_kernels.ipynb #3c40ad19
 class _Operator:
     "Our kernel for one operator at one dispatch key. It is registered once and masked while unused, since removing it could free it under another thread's call."
     def __init__(self, name:str, key:str):
@@ -81,13 +81,15 @@ class _Registry:
 
     def set(self, user:object, kernels:dict) -> None:
         "From now on `user` wants `kernels`, which may be none"
-        with self.lock:
-            if kernels: self.users[user] = kernels
-            else: self.users.pop(user, None)
-            wanted = {place: kernel for theirs in self.users.values() for place, kernel in theirs.items()}
-            for place in wanted.keys() - self.operators.keys(): self.operators[place] = _Operator(*place)
-            for place, op in self.operators.items():
-                if op.kernel is not wanted.get(place): op.use(wanted.get(place))
+        with self.lock: self._set(user, kernels)
+
+    def _set(self, user:object, kernels:dict) -> None:
+        if kernels: self.users[user] = kernels
+        else: self.users.pop(user, None)
+        wanted = {place: kernel for theirs in self.users.values() for place, kernel in theirs.items()}
+        for place in wanted.keys() - self.operators.keys(): self.operators[place] = _Operator(*place)
+        for place, op in self.operators.items():
+            if op.kernel is not wanted.get(place): op.use(wanted.get(place))
 
 registry = _Registry()
 

@@ -16,13 +16,15 @@ from ..utils.classes import stand_in, swap_classes
 from ..utils.tensors import map_tensors
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/cast/04_layout.ipynb #86930cdc
+# %% ../../nbs/api/cast/04_layout.ipynb #f938b1d8
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _VIEWERS = Flatten, View, ResizeBatch  # fastai's layers that call `.view`
 
 def _has_layouts(t:Any) -> bool:
-    return isinstance(t, Tensor) and not nn.parameter.is_lazy(t) and t.ndim in _FORMATS and t.layout is torch.strided
+    "Whether `t` is a batch of images or volumes, or a kernel for them. Under `vmap` there is only one layout."
+    if not isinstance(t, Tensor) or isinstance(t, nn.parameter.UninitializedTensorMixin): return False
+    return t.ndim in _FORMATS and t.layout is torch.strided and not torch._C._are_functorch_transforms_active()
 
 def contiguous(x:Any) -> Any:
     "`x` with its images and volumes in the default layout"
@@ -40,10 +42,10 @@ def has_channels_last_weights(model:nn.Module) -> bool:
     "Whether the user, or fastai's own callback, has reordered the weights"
     return any(p.is_contiguous(memory_format=_FORMATS[p.ndim]) and not p.is_contiguous() for p in filter(_has_layouts, model.parameters()))
 
-# %% ../../nbs/api/cast/04_layout.ipynb #d1b10eeb
+# %% ../../nbs/api/cast/04_layout.ipynb #0f0b1c59
 def _convolve(convolve:Any, x:Tensor, weight:Tensor, bias:Tensor|None) -> Tensor:
     "`convolve(x, weight, bias)`, with a channels-last result"
-    if x.ndim != weight.ndim: return convolve(x, weight, bias)  # One image, with no batch around it
+    if x.ndim != weight.ndim or not _has_layouts(x): return convolve(x, weight, bias)  # One image may come with no batch around it.
     layout, device_type = _FORMATS[x.ndim], x.device.type
     if weight.is_contiguous(memory_format=layout): return convolve(_channels_last(x), weight, bias)
     if x.is_cpu and weight.numel() > x.numel(): return _channels_last(convolve(x.contiguous(), weight, bias))

@@ -38,7 +38,7 @@ def _mute(hooks:Any, undo:Undo) -> None:
     undo.append(lambda: hooks.update({key: hook for key, hook in waiting.items() if key in hooks}) if waiting else None)
     for key in waiting: hooks[key] = lambda _: None
 
-# %% ../../nbs/api/optim/02_backward.ipynb #d1cff0bf
+# %% ../../nbs/api/optim/02_backward.ipynb #09598f85
 class ScaledBackward:
     "Backward passes from `loss` under a loss scale, each of which leaves true gradients"
     def __init__(self,
@@ -49,8 +49,10 @@ class ScaledBackward:
     ):
         self.loss, self.gradient, self.options = loss, gradient, options
         self.nodes = graph_nodes(loss)
-        self.weights = list(dict.fromkeys([*(p for p in known if p.requires_grad), *graph_leaves(self.nodes)]))
-        self.hooked = [p for p in self.weights if p.is_leaf and _has_hooks(p)]
+        known_by_id = {id(p): p for p in known if p.requires_grad}
+        self.others = [p for p in graph_leaves(self.nodes) if id(p) not in known_by_id]  # Such as a callback's own weights
+        self.weights = [*known_by_id.values(), *self.others]
+        self.hooked = [p for p in self.weights if _has_hooks(p) and p.is_leaf]
         self.held: dict[Tensor, Tensor] = {}  # For each weight with hooks, its true gradient from the latest pass
         self.earlier: dict[Tensor, Tensor] = {}
 

@@ -75,7 +75,7 @@ class ScaledLoss(Tensor):
 
     def __reduce_ex__(self, protocol:Any) -> Any: return self.loss.__reduce_ex__(protocol)
 
-# %% ../../nbs/api/optim/03_scaler.ipynb #4ed8fcc7
+# %% ../../nbs/api/optim/03_scaler.ipynb #75d1f930
 class LossScaler(GradScaler):
     "A `GradScaler` whose gradients are never seen scaled, and whose state is a plain dict that outlives a fit"
     def __init__(self, state:ScaleState, enabled:bool=True, init_scale:float|None=None, **options:Any):
@@ -111,10 +111,12 @@ class LossScaler(GradScaler):
         undo.append(self._forget_batch)
         undo.set(self, 'hides_scale', True)
         self.is_watched = is_watched
+        # Code that is compiled now must allow a second backward pass, which an entry in torch's cache from another run may not.
+        if self.is_searching(): undo.set(torch.compiler.config, 'cache_key_tag', f'{torch.compiler.config.cache_key_tag}fastamp')
 
     def _forget_batch(self) -> None:
         self.is_watched = False
-        self.reached: list[Tensor] = []  # All that got a gradient from this batch, whoever owns it
+        self.other_weights: list[Tensor] = []  # Those outside the model that this batch has given a gradient
         self.retaining: list[Tensor] = []  # Activations with `retain_grad`
         self.kept_graph = self.search_failed = False
         self._stepped_norms: list[float] = []  # From a callback's calls to `step`
@@ -161,13 +163,14 @@ class LossScaler(GradScaler):
     # The backward pass
 
     def is_searching(self) -> bool:
+        "Whether a backward pass that overflows is to run again"
         s = self.state
-        return self.automatic and self.can_repeat and (s['good'] < _SETTLED or s['overflows'] > 0)
+        return self.is_enabled() and self.automatic and self.can_repeat and (s['good'] < _SETTLED or s['overflows'] > 0)
 
     def backward(self, loss:Tensor, gradient:Tensor|None=None, **options:Any) -> None:
         "Do what `loss.backward(gradient, **options)` does, under the loss scale"
         passes = ScaledBackward(loss, [*self.weights, *self.retaining], gradient, **options)
-        self.reached += passes.weights
+        self.other_weights += passes.others
         repeated = False
         try:
             if self.is_searching() and not options.get('create_graph'): repeated = self._search(passes)

@@ -54,7 +54,7 @@ def upcast_trainable(learn:Learner) -> bool:
     match_state(learn.opt, upcast=True)
     return True
 
-# %% ../../nbs/api/train/16_fit.ipynb #4a2de465
+# %% ../../nbs/api/train/16_fit.ipynb #7bb53afa
 class Fit:
     "One fit, or one call that only predicts"
     def __init__(self, learn:Learner, options:Options):
@@ -126,9 +126,8 @@ class Fit:
         "Read the batch's loss and the norm of the gradients, in one wait for the device. Returns whether the gradients are finite on all ranks."
         batch = self.batch
         if self._identities() != self.planned_for[0]: self.params = all_params(self.learn)  # A callback has added some in this batch.
-        weights = dict.fromkeys([*self.params, *self.scaler.reached]) if self.scaler.reached else self.params
         loss = self.learn.loss if batch.loss is None else batch.loss
-        norms = self.scaler.with_overflow(grad_norms(weights))
+        norms = self.scaler.with_overflow(grad_norms([*self.params, *self.scaler.other_weights]))
         batch.loss_value, batch.grad_norm = read_loss_and_norm(loss, norms, self.ranks)
         self._share_loss(batch.loss_value)
         return math.isfinite(batch.grad_norm)
@@ -196,7 +195,7 @@ class Fit:
         "Zero the gradients, those of a callback's own weights too"
         loss = vars(self.learn).get('loss_grad')
         reached = graph_leaves(graph_nodes(loss)) if isinstance(loss, Tensor) else []
-        zero_grads(dict.fromkeys([*self.params, *self.scaler.reached, *reached]))
+        zero_grads(dict.fromkeys([*self.params, *self.scaler.other_weights, *reached]))
         self.forget_gradients()
 
     def set_finished_gradients_aside(self) -> None:

@@ -32,7 +32,7 @@ from ..utils.snapshot import rng_restorers
 from ..utils.tensors import map_tensors, tensors_in, upcast
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/17_loop.ipynb #69907a16
+# %% ../../nbs/api/train/17_loop.ipynb #56e2de1f
 class BatchGuard(Plugin):
     "Run each batch under a cast policy, skip a step whose gradients are not finite, and undo what its batch wrote"
     order, skipped = 10, False
@@ -128,7 +128,8 @@ class BatchGuard(Plugin):
         else: batch.saved = fit.rollback.save_references()
         fit.policy.install(batch.through_step)
         batch.through_loss.enter(fit.policy.autocast)
-        fit.lean.start_forward(batch.through_loss, fit.policy.device.type, fit.spared, batch.saved.copy_once if training else noop)
+        may_write = partial(fit.rollback.protect, batch.saved) if training else noop
+        fit.lean.start_forward(batch.through_loss, fit.policy.device.type, fit.spared, may_write)
 
     def _inside_batch(self, run:Callable) -> None:
         "Check the batch if that is due, and run it. It runs again after a repair, and `ChannelsLast` calls this again if it backs out."

@@ -48,7 +48,7 @@ def _count_items(x:Any) -> int:
     if isinstance(x, np.ndarray): return x.size//16  # A value is copied that much faster than an object.
     return len(x) if isinstance(x, (dict, list, set, tuple, deque)) else 0
 
-# %% ../../nbs/api/utils/12_rollback.ipynb #5b373bbe
+# %% ../../nbs/api/utils/12_rollback.ipynb #c29ecddf
 class Saved:
     "The state that one batch found, to which it can go back"
     def __init__(self) -> None:
@@ -56,7 +56,6 @@ class Saved:
         self.tensors: list[Tensor] = []  # All that the attributes and buffers held
         self.copies: list[tuple[Tensor, Tensor]] = []  # Memory that was copied whole, with its copy
         self.parts: list[SavedPart] = []
-        self.asked: set[int] = set()
 
     def restore(self) -> None:
         for step in reversed(self.steps): step()
@@ -71,12 +70,6 @@ class Saved:
             self.steps.append(partial(_restore_tensors, group, memory, copies))
             self.copies += zip(memory, copies)
 
-    def copy_once(self, t:Tensor) -> None:
-        "Save `t` whole, unless this has been asked before"
-        if id(t) in self.asked: return
-        self.asked.add(id(t))
-        self.copy([t])
-
     def add_part(self, part:SavedPart) -> None:
         self.steps.append(part.restore)
         self.parts.append(part)
@@ -87,7 +80,7 @@ class Saved:
         if any(t.isnan().any() for t in now.tensors if id(t) not in known and holds_state(t.detach())): return True
         return any(part.gained_nan() for part in (*self.parts, *(SavedPart(memory, values=copy) for memory, copy in self.copies)))
 
-# %% ../../nbs/api/utils/12_rollback.ipynb #7d75856b
+# %% ../../nbs/api/utils/12_rollback.ipynb #6b58249f
 class Rollback:
     "Saves what a forward pass may write to"
     def __init__(self) -> None:
@@ -131,9 +124,16 @@ class Rollback:
         for t in filter(holds_state, saved.tensors): (small if t.numel() <= _SMALL else large).append(t)
         saved.copy(small)
         saved.copy([t for t in large if not self._can_watch(t) and self._was_written(t)])
+        saved.copy([p for p in self.written if not self._can_watch(p)])
         watched = [t for t in (*large, *(self.weights if watch_weights else self.written)) if self._can_watch(t)]
         if watched: self._watch(watched, saved, undo)
         return saved
+
+    def protect(self, saved:Saved, weight:Tensor) -> None:
+        "Save `weight`, which is about to be written to and cannot be watched, in `saved` and for every later batch"
+        if weight in self.written: return
+        self.written.add(weight)
+        saved.copy([weight])
 
     def _can_watch(self, t:Tensor) -> bool: return not self.is_opaque and can_watch(t)
 

@@ -86,11 +86,10 @@ class Undo(list):
         if kind and not issubclass(kind, Exception): _close_after(self.serial)
         self.close()
 
-# %% ../../nbs/api/utils/02_undo.ipynb #63a627d6
+# %% ../../nbs/api/utils/02_undo.ipynb #f8c8a92e
 def _nesting() -> int:
-    "How many autocast blocks are open. torch tells it only as it changes."
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
+    "How many autocast blocks are open. torch tells it only as it changes, and one line leaves an interrupt no gap."
+    return torch.autocast_increment_nesting() and torch.autocast_decrement_nesting()
 
 def _save_torch_state(undo:Undo) -> None:
     "When `undo` closes, autocast, the grad mode and the stack of function modes are as they are now"
