@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 NB ?= $(wildcard nbs/*/*.ipynb nbs/api/*/*.ipynb)
 MARK ?= pretrained or not pretrained
 PYTEST = $(BIN)/python -m pytest -n 2 --dist worksteal -q
-QUICK = check faults fidelity fused layout neighbours numbers manual repair report saving scale shape surface training verdicts
+QUICK = check faults fidelity fused gradients layout neighbours numbers manual repair report saving scale shape surface training verdicts
 
 .PHONY: demo test quick lint bench bench-lean sweep gpu wheels export outputs docs
 

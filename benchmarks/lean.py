@@ -43,7 +43,7 @@ class AO(AdamW8bit):
 
 SIDES = {'fastai fp32': noop, 'fastai bf16': lambda o: o.add_cb(theirs.MixedPrecision('bf16')), BASE: lambda o: o.to_bf16(),
          'lean weights and optimizer': lambda o: o.to_bf16(lean=['weights', 'optimizer']), 'lean=True': lambda o: o.to_bf16(lean=True),
-         'lean=True, fp16': lambda o: o.to_fp16(lean=True, init_scale=1024), 'bf16 weights': lambda o: in_bf16(o).to_bf16(check=False),
+         'lean=True, fp16': lambda o: o.to_fp16(lean=True, init_scale=1024),
          'optimi, Kahan sums': lambda o: with_optimizer(in_bf16(o), optimi.AdamW, triton=False), 'torchao 8-bit Adam': lambda o: with_optimizer(o, AO)}
 
 

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['MixedPrecision']
 
-# %% ../nbs/api/precision.ipynb #17a30266
+# %% ../nbs/api/precision.ipynb #ac76a2cc
 from collections.abc import Callable
 from difflib import get_close_matches
+from inspect import signature
 from typing import Any
 from weakref import ref
 import fastai.callback.fp16 as fastai_fp16
@@ -31,9 +32,12 @@ from .utils.undo import Undo
 # %% ../nbs/api/precision.ipynb #428ed1cc
 from fastamp.train import checkpoint, lrfind, plain  # noqa: F401 (these patch fastai's classes)
 
-# %% ../nbs/api/precision.ipynb #786c089c
-_OPTIONS = ('amp_mode', 'autocast_kwargs', 'fused', 'keep_fp32', 'check', 'log', 'lean')
+# %% ../nbs/api/precision.ipynb #215ee24d
 _SCALER_OPTIONS = ('init_scale', 'growth_factor', 'backoff_factor', 'growth_interval', 'enabled')
+
+def _option_names() -> tuple[str, ...]:
+    "The arguments of `MixedPrecision` that it keeps as attributes"
+    return tuple(name for name in signature(MixedPrecision.__init__).parameters if name not in ('self', 'others', *_SCALER_OPTIONS))
 
 def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
     for k in given:
@@ -63,7 +67,7 @@ class _Autocast:
         self.fit.batch.through_loss.close()
         self.suspended = self.fit.batch
 
-# %% ../nbs/api/precision.ipynb #5c2be2c2
+# %% ../nbs/api/precision.ipynb #774e9507
 class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
     "Train and predict in fp16 or bf16, on whatever device the model is on"
     _names = list[str]()  # Of the modules that `keep_fp32` selected. They outlast the modules, which distributed training may replace.
@@ -76,7 +80,7 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
         autocast_kwargs:dict|None=None, # For `torch.autocast`: `cache_enabled` or `enabled`
         fused:bool=True, # Run fastai's Adam and SGD as fused kernels
         keep_fp32:Any=None, # Modules to run in fp32: a module, a module class, a name, a glob, or a list of them
-        check:bool|str=True, # Check the first batch and repair overflows; 'raise' raises in place of a repair
+        check:bool|str=True, # Check the first batch and a few later ones, and repair faults; 'raise' raises in place of a repair
         log:bool=False, # Add the loss scale and the skipped steps to the table of epochs
         lean:bool|str|list[str]=False, # Train in less memory: `True`, or some of 'weights', 'optimizer' and 'activations'
         init_scale:float|None=None, # The first loss scale. This and the next three are `GradScaler`'s.
@@ -88,7 +92,7 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
         self.amp_mode = AMPMode(amp_mode)
         self.autocast_kwargs = dict(autocast_kwargs or {})
         self.keep_fp32 = patterns(keep_fp32)
-        _reject_unknown(others, _OPTIONS + _SCALER_OPTIONS, 'MixedPrecision')
+        _reject_unknown(others, _option_names() + _SCALER_OPTIONS, 'MixedPrecision')
         _reject_unknown(self.autocast_kwargs, ('cache_enabled', 'enabled'), '`autocast_kwargs`')
         if check not in (True, False, 'raise'): raise ValueError(f"`check` must be True, False or 'raise', not {check!r}.")
         if not others.get('enabled', True) and self.amp_mode is AMPMode.FP16:
@@ -133,7 +137,7 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
         if self._open_fit and not self._autocast: self._autocast = _Autocast(self._open_fit)
         return self._autocast
 
-# %% ../nbs/api/precision.ipynb #f7a94af3
+# %% ../nbs/api/precision.ipynb #b87c3dae
 def set_precision(learn:Learner, cb:MixedPrecision|None) -> Learner:
     "Make `cb` the learner's only precision callback"
     if cb: cb._validate(learn)
@@ -144,7 +148,7 @@ def present_options(learn:Learner, **changes:Any) -> dict:
     "The arguments that would make a `MixedPrecision` like the learner's, which may be fastai's own, with `changes`"
     cb = precision_of(learn)
     if not isinstance(cb, fastai_fp16.MixedPrecision): return changes
-    own = {k: v for k, v in vars(cb).items() if k in _OPTIONS}
+    own = {k: v for k, v in vars(cb).items() if k in _option_names()}
     scalers = {k: v for k, v in cb.kwargs.items() if k != 'enabled'}
     return own | scalers | changes
 

@@ -26,16 +26,16 @@ website:
         contents: [guide/how.ipynb, guide/checks.qmd, guide/memory.ipynb, guide/serving.qmd, guide/switching.qmd, guide/troubleshooting.qmd,
                    guide/distributed.qmd, guide/checkpoints.qmd, guide/benchmarks.qmd, guide/contributing.qmd]
       - section: Reference
-        contents: [api/core/04_modes.ipynb, api/precision.ipynb, api/layout.ipynb, api/tools/02_check.ipynb, api/tools/05_fast.ipynb,
+        contents: [api/utils/03_modes.ipynb, api/precision.ipynb, api/layout.ipynb, api/tools/02_check.ipynb, api/tools/05_fast.ipynb,
                    api/tools/07_batchsize.ipynb, api/tools/08_report.ipynb, api/tools/09_context.ipynb, api/tools/10_export.ipynb]
       - section: Internals
         contents:
-          - {section: core, contents: api/core/*.ipynb}
-          - {section: compute, contents: api/compute/*.ipynb}
+          - {section: utils, contents: api/utils/*.ipynb}
+          - {section: cast, contents: api/cast/*.ipynb}
           - {section: optim, contents: api/optim/*.ipynb}
-          - {section: diagnosis, contents: api/diagnosis/*.ipynb}
-          - {section: learner, contents: api/learner/*.ipynb}
-          - {section: training, contents: api/training/*.ipynb}
+          - {section: lean, contents: api/lean/*.ipynb}
+          - {section: check, contents: api/check/*.ipynb}
+          - {section: train, contents: api/train/*.ipynb}
           - section: tools
             contents: [api/tools/01_tuned.ipynb, api/tools/03_loader.ipynb, api/tools/04_race.ipynb, api/tools/06_growth.ipynb]
           - api/demo.ipynb

@@ -1,8 +1,9 @@
 "A user's code meets true gradients, and none is lost. The reference is the same code in fp32."
 import gc, weakref
+from functools import partial
 
 import pytest
-from fastai.basics import SGD, CancelBatchException, LabelSmoothingCrossEntropy
+from fastai.basics import SGD, CancelBatchException, LabelSmoothingCrossEntropy, OptimWrapper
 from fastai.callback.all import GradientAccumulation, ShortEpochCallback
 from helpers import *
 from torch.utils.checkpoint import checkpoint
@@ -158,7 +159,7 @@ def test_a_pass_that_cannot_be_repeated_costs_only_its_step():
         def forward(self, x): return Once.apply(super().forward(x))
     learn = new(lambda: Net(*plain()), target=large).to_fp16(check=False)
     learn.fit(1)
-    assert 1 <= learn.amp_report().skipped <= 2
+    assert 1 <= learn.amp_report().skipped <= 2 and learn.amp_report().loss_scale >= 1
     assert_finite(learn)
 
 
@@ -254,6 +255,13 @@ def test_frozen_16_bit_weights_stay_until_they_are_unfrozen():
     learn.unfreeze()
     with pytest.warns(UserWarning, match='now fp32'): learn.fit(1)
     assert learn.model[0].weight.dtype is torch.float32
+
+
+def test_an_optimizer_that_is_made_for_bf16_weights_keeps_them():
+    class Kahan(torch.optim.SGD):
+        def __init__(self, params, lr): super().__init__(params, lr); self.defaults['kahan_sum'] = None  # As optimi's have it
+    (learn := make(lambda: plain().bfloat16(), opt_func=partial(OptimWrapper, opt=Kahan)).to_bf16()).fit(1)
+    assert learn.amp_report().weights == 'bf16'
 
 
 def test_a_callback_may_skip_an_overflow_by_itself():

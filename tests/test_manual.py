@@ -16,9 +16,12 @@ def text_of(node, function):
 
 def messages():
     "The text of each warning and error in the package"
+    def functions_in(path):
+        return [n for n in ast.walk(ast.parse(path.read_text('utf-8'))) if isinstance(n, ast.FunctionDef) and n.name not in ('warn', 'warn_once')]
+    worded = {f'messages.{f.name}': f for f in functions_in(ROOT/'fastamp/train/messages.py')}
     for path in (ROOT/'fastamp').rglob('*.py'):
-        found = [n for n in ast.walk(ast.parse(path.read_text('utf-8'))) if isinstance(n, ast.FunctionDef) and n.name not in ('warn', 'warn_once')]
-        functions = {f.name: f for f in found}
+        found = functions_in(path)
+        functions = {f.name: f for f in found} | worded
         for function in found:
             for call in (n for n in ast.walk(function) if isinstance(n, ast.Call) and n.args):
                 if re.fullmatch(r'warn|warn_once|\w+Error', getattr(call.func, 'id', getattr(call.func, 'attr', ''))):

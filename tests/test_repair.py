@@ -100,6 +100,13 @@ def test_an_overflow_outside_training_is_repaired_and_run_again(targets):
     torch.testing.assert_close(ours, exact, rtol=0, atol=5e-3)
 
 
+def test_check_raise_raises_once_in_validation():
+    learn = make().to_fp16(check='raise')
+    learn.dls.valid[1][0].mul_(1e6)
+    with pytest.raises(FloatingPointError) as raised: learn.fit(1)
+    assert raised.value.__context__ is None
+
+
 def test_nan_in_validation_data_is_explained_and_left_true(mode):
     learn = spoil(make().to_fp16(amp_mode=mode), 1, loader=1)
     with caught() as warned: learn.fit(3)

@@ -69,6 +69,12 @@ def test_a_second_backward_pass(scale, order, silent):
     close(ours, exact)
 
 
+def test_a_gentle_backoff_gets_there():
+    learn = make(plain, n=80, target=lambda y: 300 + 50*y).to_fp16(backoff_factor=.9, check=False)
+    with caught(): learn.fit(1)
+    assert 48 < learn.amp_report().skipped < 80
+
+
 @pytest.mark.parametrize('bad, warns', [(3, False), (4, True)])
 def test_many_skipped_steps_get_a_warning(mode, bad, warns):
     learn = make(n=60).to_fp16(amp_mode=mode, init_scale=2.**24)

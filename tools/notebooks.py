@@ -14,7 +14,7 @@ def readme():
     parts = []
     for cell in json.loads((ROOT/'nbs/index.ipynb').read_text('utf-8'))['cells']:
         source = ''.join(cell['source'])
-        if cell['cell_type'] == 'markdown': parts.append(re.sub(r'\]\((?!https?:|#)', '](nbs/', source))
+        if cell['cell_type'] == 'markdown': parts.append(re.sub(r'\]\((?!https?:|#)', '](nbs/', source).replace('](nbs/../', ']('))
         elif not source.startswith('#| hide'): parts.append('```python\n' + re.sub(r'(?m)^#\|.*\n', '', source) + '\n```')
     return '<!-- Made from nbs/index.ipynb by `make export`. -->\n\n' + '\n\n'.join(parts) + '\n'
 

@@ -16,14 +16,14 @@ from ..utils.classes import stand_in, swap_classes
 from ..utils.tensors import map_tensors
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/cast/04_layout.ipynb #f938b1d8
+# %% ../../nbs/api/cast/04_layout.ipynb #44d21ce2
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _VIEWERS = Flatten, View, ResizeBatch  # fastai's layers that call `.view`
 
 def _has_layouts(t:Any) -> bool:
     "Whether `t` is a batch of images or volumes, or a kernel for them. Under `vmap` there is only one layout."
-    if not isinstance(t, Tensor) or isinstance(t, nn.parameter.UninitializedTensorMixin): return False
+    if not isinstance(t, Tensor) or isinstance(t, (nn.UninitializedParameter, nn.UninitializedBuffer)): return False
     return t.ndim in _FORMATS and t.layout is torch.strided and not torch._C._are_functorch_transforms_active()
 
 def contiguous(x:Any) -> Any:

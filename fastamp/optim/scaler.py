@@ -19,9 +19,10 @@ from ..utils.ranks import Ranks
 from ..utils.tensors import all_finite, map_tensors, tensors_in, upcast
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/optim/03_scaler.ipynb #e1b81e50
+# %% ../../nbs/api/optim/03_scaler.ipynb #9d54e0a6
 MIN_SCALE, START_SCALE, MAX_SCALE = 2.**-40, 2.**16, 2.**40
 _SETTLED = 50  # Good steps that end the search for a scale
+_MIDDLE = 256  # A norm of the scaled gradient that is far from both overflow and underflow
 _FAR_BELOW = 64  # A norm of the scaled gradient that is a thousand times short of overflow
 
 def scaler_options(options:dict) -> dict:
@@ -43,7 +44,7 @@ class ScaleState(TypedDict, total=False):
     scale: float
     init_scale: float|None  # As the user gave it
     norm: float|None  # Of the last good step's gradient
-    searching: int  # How many of the first 50 good steps are still to come
+    searching: int  # How many of the first 50 good steps are still to come. Until then the scale falls fast.
     good: int  # Good steps since the scale last changed
     quiet: int  # Steps in a row whose scaled gradient had a norm below 1
     overflows: int  # Steps in a row whose gradients were not finite
@@ -75,7 +76,7 @@ class ScaledLoss(Tensor):
 
     def __reduce_ex__(self, protocol:Any) -> Any: return self.loss.__reduce_ex__(protocol)
 
-# %% ../../nbs/api/optim/03_scaler.ipynb #75d1f930
+# %% ../../nbs/api/optim/03_scaler.ipynb #645bed40
 class LossScaler(GradScaler):
     "A `GradScaler` whose gradients are never seen scaled, and whose state is a plain dict that outlives a fit"
     def __init__(self, state:ScaleState, enabled:bool=True, init_scale:float|None=None, **options:Any):
@@ -85,7 +86,7 @@ class LossScaler(GradScaler):
         self.plan([], Ranks())
         self.hides_scale = False  # See `get_scale`.
         self._forget_batch()
-        self.overflow: Tensor|None = None  # NaN if a watched backward pass left gradients that were not finite, and else 0
+        self._untested: Tensor|None = None  # For the watched passes since the last test: NaN if any left gradients that were not finite, else 0
         if not state or init_scale not in (None, state['init_scale']): self.restart()
 
     def restart(self) -> None:
@@ -114,6 +115,8 @@ class LossScaler(GradScaler):
         # Code that is compiled now must allow a second backward pass, which an entry in torch's cache from another run may not.
         if self.is_searching(): undo.set(torch.compiler.config, 'cache_key_tag', f'{torch.compiler.config.cache_key_tag}fastamp')
 
+    def start_step(self) -> None: self.hides_scale = False
+
     def _forget_batch(self) -> None:
         self.is_watched = False
         self.other_weights: list[Tensor] = []  # Those outside the model that this batch has given a gradient
@@ -121,25 +124,32 @@ class LossScaler(GradScaler):
         self.kept_graph = self.search_failed = False
         self._stepped_norms: list[float] = []  # From a callback's calls to `step`
 
+    def move_to(self, scale:float) -> None:
+        "Take a new scale, and count the good steps from there"
+        self._set(scale)
+        self.state['good'] = self.state['quiet'] = 0
+
     def succeeded(self, norm:float) -> None:
         "Count a good step whose gradient had this `norm`, and raise the scale when it is time"
         if not self.is_enabled(): return
         s, start = self.state, self.init_scale or START_SCALE
-        fell_far = s['scale'] < start and (s['scale'] <= 1 or s['overflows'] > 2)
-        if fell_far and norm*s['scale'] < 1:
-            fitting = 2.**math.floor(math.log2(256/norm)) if norm else max(s['scale'], 1.)
-            self._set(min(start, fitting))
-            s['good'] = 0
+        self._lift_if_far_too_low(norm, start)
         s['norm'], s['overflows'] = norm, 0
         s['searching'] = max(s['searching'] - 1, 0)
-        if not norm and s['scale'] >= start: return
+        if not norm and s['scale'] >= start: return  # Zeros say nothing of how high it may go.
         s['good'] += 1
         s['quiet'] = s['quiet'] + 1 if norm*s['scale'] < 1 else 0
         near_underflow = self.automatic and s['quiet'] >= _SETTLED
         if not near_underflow and s['good'] < self.get_growth_interval(): return
-        s['good'] = s['quiet'] = 0
         grown = s['scale']*(16 if near_underflow else self.get_growth_factor())
-        self._set(grown if norm else min(grown, start))
+        self.move_to(grown if norm else min(grown, start))
+
+    def _lift_if_far_too_low(self, norm:float, start:float) -> None:
+        scale = self.loss_scale
+        fell_far = scale < start and (scale <= 1 or self.state['overflows'] > 2)
+        if not fell_far or norm*scale >= 1: return
+        fitting = 2.**math.floor(math.log2(_MIDDLE/norm)) if norm else max(scale, 1.)
+        if fitting > scale: self.move_to(min(start, fitting))
 
     def may_be_to_blame(self) -> bool:
         "Whether the scale could have caused the overflow that has just happened"
@@ -147,18 +157,20 @@ class LossScaler(GradScaler):
         s = self.state
         return s['overflows'] > 0 or s['norm'] is None or s['norm']*s['scale'] >= _FAR_BELOW
 
-    def overflowed(self, loss:float) -> None:
-        "Count a step whose gradients were not finite, and lower the scale if it may be to blame"
+    def failed(self, loss:float, lower:bool) -> None:
+        "Count a step whose gradients were not finite, and if asked `lower` the scale"
         if not self.is_enabled(): return
-        blamed = self.may_be_to_blame()
         self.state['overflows'] += 1
-        if blamed: self._lower(loss, tries=self.state['overflows'])
+        if lower: self._lower(loss, tries=self.state['overflows'])
 
     def _lower(self, loss:float, tries:int) -> None:
-        s = self.state
-        s['good'] = s['quiet'] = 0
-        fast = self.automatic and (s['searching'] or tries > 2)
-        self._set(s['scale']*(search_factor(loss, tries) if fast else self.get_backoff_factor()))
+        fast = self.automatic and (self.state['searching'] or tries > 2)
+        self.move_to(self.loss_scale*(search_factor(loss, tries) if fast else self.get_backoff_factor()))
+
+    def is_falling(self) -> bool:
+        "Whether the latest overflow is one of the run that it ordinarily takes to bring a scale down: up to 24 at the start, and later the second to fifth"
+        overflows = self.state['overflows']
+        return overflows <= 24 if self.state['searching'] else 1 < overflows <= 5
 
     # The backward pass
 
@@ -179,38 +191,55 @@ class LossScaler(GradScaler):
             passes.deliver(run_hooks=True)  # The batch may run again, and keep the gradients that were finished.
             raise
         if passes.hooked: passes.deliver(run_hooks=math.isfinite(self._read(passes)[1]))
-        if self.is_watched: self._note_overflow(grad_norms(passes.weights))  # The callback may clip an inf away.
+        if self.is_watched: self._note_pass(grad_norms(passes.weights))  # The callback may clip an inf away.
         if self.ranks.size > 1 and (repeated or passes.hooked):  # DDP averages only what the first pass adds to `.grad`.
             late = set(passes.weights if repeated else passes.hooked)
             self.ranks.average_gradients([p for p in self.weights if p in late])
 
-    def _note_overflow(self, norms:list[Tensor]) -> None:
-        if norms: self.overflow = torch.stack(self.with_overflow(norms)).sum()*0
+    def _note_pass(self, norms:list[Tensor]) -> None:
+        if norms: self._untested = torch.stack(self.with_untested(norms)).sum()*0
 
-    def with_overflow(self, norms:list[Tensor]) -> list[Tensor]:
-        "`norms`, and one more that is NaN if a backward pass has overflowed since the last step"
-        if self.overflow is None: return norms
-        return [*norms, self.overflow.to(norms[0].device) if norms else self.overflow]
+    @property
+    def has_untested_passes(self) -> bool: return self._untested is not None
+
+    def forget_passes(self) -> None:
+        "The passes so far have been tested, or their gradients are gone"
+        self._untested = None
+
+    def with_untested(self, norms:list[Tensor]) -> list[Tensor]:
+        "`norms`, and one more that is NaN if a backward pass has overflowed since the last test"
+        if self._untested is None: return norms
+        return [*norms, self._untested.to(norms[0].device) if norms else self._untested]
 
     def _search(self, passes:ScaledBackward) -> bool:
         "Run the backward pass, at ever lower scales until its gradients are finite. Returns whether it ran more than once."
         if not self._run_keeping_graph(passes): return False
-        before, tries = self.state.copy(), 0
         loss, norm = self._read(passes)
-        hopeless = math.isnan(loss) or not math.isfinite(norm) and self.ranks.any(not all_finite(passes.earlier))
-        while not (math.isfinite(norm) or hopeless) and self.loss_scale > MIN_SCALE:
+        repeats = not math.isfinite(norm) and self._may_be_cured(passes, loss)
+        if repeats: self._repeat_until_finite(passes, loss)
+        else: self.search_failed = not math.isfinite(norm)
+        if not passes.options.get('retain_graph'): free_graph(passes.nodes)
+        return repeats
+
+    def _may_be_cured(self, passes:ScaledBackward, loss:float) -> bool:
+        "Whether a lower scale could help. It cannot if the loss is NaN, or if an earlier batch has spoiled the gradients."
+        spoiled = self.ranks.any(not all_finite(passes.earlier))
+        return not (spoiled or math.isnan(loss))
+
+    def _repeat_until_finite(self, passes:ScaledBackward, loss:float) -> None:
+        "If no pass succeeds, the scale goes back to where it was, and the loop skips the step"
+        before, tries = self.state.copy(), 0
+        while self.loss_scale > MIN_SCALE:
             tries += 1
             self._lower(loss, tries)
             passes.reset()
             try: passes.run(self.loss_scale, keep_graph=True)
-            except Exception:  # Some custom functions can run only once. The step is then skipped, at the lower scale.
-                self._note_overflow([torch.tensor(math.inf)])
-                break
-            loss, norm = self._read(passes)
-        else: self.search_failed = not math.isfinite(norm)
-        if self.search_failed: self.state.update(before)  # No scale helps, so the scale was not to blame.
-        if not passes.options.get('retain_graph'): free_graph(passes.nodes)
-        return tries > 0
+            except Exception:  # Some custom functions can run only once.
+                self._note_pass([torch.tensor(math.inf)])
+                return self.state.update(before)
+            if math.isfinite(self._read(passes)[1]): return
+        self.state.update(before)
+        self.search_failed = True
 
     def _run_keeping_graph(self, passes:ScaledBackward) -> bool:
         "Run the backward pass so that it can be repeated, or else in the ordinary way. Returns whether it can be."
@@ -257,7 +286,7 @@ class LossScaler(GradScaler):
 
     def step(self, optimizer:Any, *args:Any, **kwargs:Any) -> Any:
         "Step `optimizer` if its gradients are finite"
-        norms = self.with_overflow(grad_norms(p for group in optimizer.param_groups for p in group['params']))
+        norms = self.with_untested(grad_norms(p for group in optimizer.param_groups for p in group['params']))
         self._stepped_norms.append(read_loss_and_norm(torch.zeros(()), norms, Ranks())[1])
         return optimizer.step(*args, **kwargs) if math.isfinite(self._stepped_norms[-1]) else None
 
@@ -266,9 +295,9 @@ class LossScaler(GradScaler):
         norms, self._stepped_norms = self._stepped_norms, []
         if new_scale is not None: return self._set(float(new_scale))
         if not norms: return
-        self.overflow = None
+        self.forget_passes()
         if all(map(math.isfinite, norms)): self.succeeded(math.hypot(*norms))
-        else: self.overflowed(loss=1.)
+        else: self.failed(loss=1., lower=self.may_be_to_blame())
 
     def state_dict(self) -> dict:
         return super().state_dict() | (dict(scale=self.loss_scale, _growth_tracker=self.state['good']) if self.is_enabled() else {})

@@ -12,13 +12,13 @@ from torch import Tensor
 from ..utils.rollback import Saved
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/12_batch.ipynb #944c895b
+# %% ../../nbs/api/train/12_batch.ipynb #f7276ebc
 class Phase(IntEnum):
     WAITING = auto()  # The guard has not seen it begin, as when it was added in the middle of this batch.
     FORWARD = auto()
     BACKWARD = auto()  # The gradients are half made.
     GRADIENTS = auto()  # They are whole.
-    CLEARED = auto()  # They are finite, and the step may go ahead.
+    APPROVED = auto()  # They are finite, and the step may go ahead.
     STEP = auto()  # The optimizer is at work.
     DONE = auto()  # The step has been taken, skipped or cancelled.
 
@@ -34,17 +34,17 @@ class Outcome(Enum):
     CANCELLED = 'a callback cancelled the batch or its step'
     FAILED = 'an error or an interrupt ended it'
 
-# %% ../../nbs/api/train/12_batch.ipynb #fc4ebb16
+# %% ../../nbs/api/train/12_batch.ipynb #afa4ef7a
 class Effects(NamedTuple):
     step: Literal['taken', 'skipped', 'none']  # How it is counted. A skipped step's gradients are zeroed.
     state: Literal['keep', 'undo']  # Buffers, and all else that the forward pass wrote
-    scale: Literal['keep', 'good', 'overflow']  # What the loss scaler is told
+    scale: Literal['keep', 'good', 'bad', 'overflow']  # What the loss scaler is told. Only an overflow lowers it.
     log: Literal['keep', 'hide']  # Whether `Recorder` sees the batch
 
 EFFECTS = {
     Outcome.STEPPED:      Effects('taken',   'keep', 'good',     'keep'),
     Outcome.OVERFLOWED:   Effects('skipped', 'undo', 'overflow', 'keep'),
-    Outcome.BAD_GRADIENT: Effects('skipped', 'undo', 'overflow', 'keep'),
+    Outcome.BAD_GRADIENT: Effects('skipped', 'undo', 'bad',      'keep'),
     Outcome.BAD_LOSS:     Effects('skipped', 'undo', 'keep',     'hide'),
     Outcome.SPOILED:      Effects('skipped', 'undo', 'keep',     'keep'),
     Outcome.SPOILING:     Effects('none',    'undo', 'keep',     'hide'),

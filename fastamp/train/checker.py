@@ -23,22 +23,25 @@ from ..utils.ranks import Ranks
 from ..utils.tensors import all_finite, count_items
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/13_checker.ipynb #00de59d1
+# %% ../../nbs/api/train/13_checker.ipynb #045d8220
 class Replay(NamedTuple):
-    repaired: bool = False
-    cause: str = ''  # A sentence for the user, if nothing was repaired and the cause is known
+    helped: bool = False  # Was the model repaired, or the loss scale lowered?
+    cause: str = ''  # A sentence for the user, if nothing helped and the cause is known
 
 class _Ration:
     "How many more replays may repair nothing"
     def __init__(self) -> None: self.credit, self.with_bad_data = 3., 0
     def earn(self) -> None: self.credit = min(self.credit + .05, 3)
+    def spend(self) -> None: self.credit -= 1
+    def refund(self) -> None: self.credit += 1
 
-    def allows(self, bad_data:bool, overdraw:bool) -> bool:
-        if not bad_data: return self.credit >= (-2 if overdraw else 1)
+    def ask(self, bad_data:bool, overdraw:bool) -> bool:
+        "Count a request for a replay, and return whether it is granted. Overdrawing allows three more."
+        if not bad_data: return self.credit + (3 if overdraw else 0) >= 1
         self.with_bad_data += 1
         return self.with_bad_data % 64 == 1
 
-# %% ../../nbs/api/train/13_checker.ipynb #2571aae5
+# %% ../../nbs/api/train/13_checker.ipynb #a849e4e8
 class Checker:
     "Decides which of a fit's batches are examined, and acts on the verdict"
     def __init__(self, repairs:Repairs):
@@ -119,7 +122,7 @@ class Checker:
         repairs.note(data=data_sizes(self.learn))
         self.tries = self.batches_since_due = 0
         if not (self.pooled_targets or verdict.fatal): self.batches_to_pool = max(self.training_ranks.gather(batches_to_pool(self.learn.yb)))
-        if verdict.scale > START_SCALE and scaler.automatic: scaler.update(verdict.scale)
+        if verdict.scale > START_SCALE and scaler.automatic: scaler.move_to(verdict.scale)
 
     def _examine(self, training:bool) -> Verdict|None:
         self.failure = ''
@@ -137,19 +140,19 @@ class Checker:
         "Whether the ration allows a replay of the present batch"
         if not self.enabled or in_lr_find(self.learn): return False
         bad_data = self.ranks(training).any(not all_finite((self.learn.xb, self.learn.yb)))
-        return self._ration(training).allows(bad_data, overdraw)
+        return self._ration(training).ask(bad_data, overdraw)
 
     def replay(self, batch:Batch, scaler:LossScaler, gradients:bool=False, all_cbs:bool=False) -> Replay:
         "Examine `batch`, which went wrong, and repair the model or lower the loss scale if that would have helped"
         if not self.enabled or in_lr_find(self.learn): return Replay()
         repairs, ration = self.repairs, self._ration(batch.training)
-        ration.credit -= 1
+        ration.spend()
         try: verdict = repairs.examine(self.ranks(batch.training), gradients, all_cbs, rng=batch.rng)
         except Exception as e: return Replay(cause=f'A replay could not run: {one_line(e)} ')
         needs_lower_scale = batch.outcome is Outcome.BAD_GRADIENT and not verdict.findings and verdict.scale < scaler.loss_scale
-        if needs_lower_scale: scaler.update(verdict.scale)
+        if needs_lower_scale: scaler.move_to(verdict.scale)
         elif repairs.has_fallen_back() or not repairs.repair(verdict):
             return Replay(cause=f'On replay, {verdict.fatal.reason}. ') if verdict.fatal and not verdict.needs_fp32 else Replay()
-        ration.credit += 1
+        ration.refund()
         self.revision += 1
-        return Replay(repaired=True)
+        return Replay(helped=True)

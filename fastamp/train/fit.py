@@ -39,22 +39,28 @@ from ..utils.ranks import Ranks
 from ..utils.rollback import Rollback
 from ..utils.tensors import floats
 
-# %% ../../nbs/api/train/16_fit.ipynb #3e26fe3a
+# %% ../../nbs/api/train/16_fit.ipynb #7fed3dc5
 def stepped_params(opt:Any) -> list[Tensor]:
     "The parameters that `opt` holds"
     if opt is None: return []
     lists = [params for params, _ in groups(opt)] if type(opt) is Optimizer else opt.param_lists
     return [p for params in lists for p in params]
 
+def _keeps_small_updates(opt:Any) -> bool:
+    "Whether `opt` is made for 16-bit weights, as optimi's and torchao's are, and says so in its options"
+    inner = getattr(opt, '__dict__', {}).get('opt')
+    return getattr(inner, 'bf16_stochastic_round', False) or getattr(inner, 'defaults', {}).get('kahan_sum', False) is not False
+
 def upcast_trainable(learn:Learner) -> bool:
-    "Make the 16-bit trainable weights fp32, except those that `lean` gives a remainder. Returns whether there were any."
+    "Make the 16-bit trainable weights fp32, unless `lean` or the optimizer keeps their small updates. Returns whether there were any."
     weights = [p for p in all_params(learn) if p.requires_grad and is_16bit(p) and not isinstance(form_of(p), Split)]
+    if _keeps_small_updates(learn.opt): weights = [p for p in weights if p.dtype is torch.float16]  # An fp16 gradient would overflow or underflow.
     if not weights: return False
     upcast_in_place(weights, [m for m in state_owners(learn) if isinstance(m, nn.Module)])
     match_state(learn.opt, upcast=True)
     return True
 
-# %% ../../nbs/api/train/16_fit.ipynb #7bb53afa
+# %% ../../nbs/api/train/16_fit.ipynb #24a53763
 class Fit:
     "One fit, or one call that only predicts"
     def __init__(self, learn:Learner, options:Options):
@@ -62,8 +68,9 @@ class Fit:
         self.learn, self.options, self.state = learn, options, state_of(learn, attach=True)
         self.repairs = Repairs(learn, options)
         self.checker = Checker(self.repairs)
-        self.recovery = Recovery(self.checker)
-        self.scaler, self.rollback, self.zeros, self.lean, self.batch = LossScaler({}, enabled=False), Rollback(), Zeros(), Lean(), Batch()
+        self.recovery = Recovery(self.checker, self.state)
+        self.scaler = LossScaler({}, enabled=False)
+        self.rollback, self.zeros, self.lean, self.batch = Rollback(), Zeros(), Lean(), Batch()
         self.in_training_epoch = False
         self.spoiled = False  # Has a batch with a bad loss added to the accumulated gradients?
         self.plan(training=False)
@@ -127,7 +134,7 @@ class Fit:
         batch = self.batch
         if self._identities() != self.planned_for[0]: self.params = all_params(self.learn)  # A callback has added some in this batch.
         loss = self.learn.loss if batch.loss is None else batch.loss
-        norms = self.scaler.with_overflow(grad_norms([*self.params, *self.scaler.other_weights]))
+        norms = self.scaler.with_untested(grad_norms([*self.params, *self.scaler.other_weights]))
         batch.loss_value, batch.grad_norm = read_loss_and_norm(loss, norms, self.ranks)
         self._share_loss(batch.loss_value)
         return math.isfinite(batch.grad_norm)
@@ -154,7 +161,7 @@ class Fit:
     def why_no_step(self, gradients_remain:bool) -> Outcome:
         "The outcome of a batch whose step a callback put off or cancelled"
         batch = self.batch
-        if batch.phase < Phase.CLEARED and batch.loss is not None: batch.loss_value = self.read_size(batch.loss, self.ranks)
+        if batch.phase < Phase.APPROVED and batch.loss is not None: batch.loss_value = self.read_size(batch.loss, self.ranks)
         if math.isfinite(batch.loss_value): return Outcome.ACCUMULATED if gradients_remain else Outcome.CANCELLED
         if not gradients_remain: return Outcome.DISCARDED
         return Outcome.ACCUMULATED if self.read_gradients() else Outcome.SPOILING
@@ -167,13 +174,19 @@ class Fit:
         if effects.step != 'none': self._count_step(skipped=effects.step == 'skipped')
         if effects.step == 'skipped': self.drop_gradients()
         if outcome in (Outcome.ACCUMULATED, Outcome.SPOILING): self.state.accumulated += 1
-        if outcome is Outcome.SPOILING: self.spoiled, self.scaler.overflow = True, None
+        if outcome is Outcome.SPOILING:
+            self.spoiled = True
+            self.scaler.forget_passes()  # A callback may yet zero this batch's gradients, so the step tests them anew.
         if effects.state == 'undo': batch.saved.restore()
-        elif bad_loss and self.ranks.any(batch.saved.gained_nan(self.rollback.save_references())): batch.saved.restore()
+        elif bad_loss: self._undo_if_nan_stays()
         if effects.scale == 'good': self.scaler.succeeded(batch.grad_norm)
-        if effects.scale == 'overflow': self.scaler.overflowed(batch.loss_value)
+        if effects.scale in ('bad', 'overflow'): self.scaler.failed(batch.loss_value, lower=effects.scale == 'overflow')
         if effects.log == 'hide': hide_batch(self.learn, batch.through_after_batch)
         elif bad_loss: hide_loss(self.learn, batch.through_after_batch)
+
+    def _undo_if_nan_stays(self) -> None:
+        gained_nan = self.batch.saved.gained_nan(self.rollback.save_references())
+        if self.ranks.any(gained_nan): self.batch.saved.restore()
 
     def _count_step(self, skipped:bool) -> None:
         self.batch.phase = Phase.DONE
@@ -189,7 +202,8 @@ class Fit:
 
     def forget_gradients(self) -> None:
         "Start counting afresh, since the gradients have been used or zeroed"
-        self.state.accumulated, self.spoiled, self.scaler.overflow = 0, False, None
+        self.state.accumulated, self.spoiled = 0, False
+        self.scaler.forget_passes()
 
     def drop_gradients(self) -> None:
         "Zero the gradients, those of a callback's own weights too"

@@ -32,7 +32,7 @@ from ..utils.snapshot import rng_restorers
 from ..utils.tensors import map_tensors, tensors_in, upcast
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/17_loop.ipynb #56e2de1f
+# %% ../../nbs/api/train/17_loop.ipynb #caaec9d3
 class BatchGuard(Plugin):
     "Run each batch under a cast policy, skip a step whose gradients are not finite, and undo what its batch wrote"
     order, skipped = 10, False
@@ -123,8 +123,7 @@ class BatchGuard(Plugin):
         batch.start(training)
         if training:
             fit.scaler.start_batch(batch.through_after_batch, is_watched=fit.scaler.is_enabled() and users_handle(learn, *AFTER_BACKWARD))
-            watch_weights = not fit.is_described or fit.state.data['steps'].bit_count() == 1  # At the start of an epoch, and ever more rarely
-            batch.saved = fit.rollback.save(batch.through_loss, watch_weights)
+            batch.saved = fit.rollback.save(batch.through_loss, fit.state.data['steps'])
         else: batch.saved = fit.rollback.save_references()
         fit.policy.install(batch.through_step)
         batch.through_loss.enter(fit.policy.autocast)
@@ -132,58 +131,46 @@ class BatchGuard(Plugin):
         fit.lean.start_forward(batch.through_loss, fit.policy.device.type, fit.spared, may_write)
 
     def _inside_batch(self, run:Callable) -> None:
-        "Check the batch if that is due, and run it. It runs again after a repair, and `ChannelsLast` calls this again if it backs out."
+        "Run the batch until it needs no other attempt. `ChannelsLast` calls this again if it backs out."
         fit, batch = self._fit, self._fit.batch
         if batch.phase is Phase.WAITING: return run()
-        if batch.failed:
-            if batch.phase is Phase.DONE:  # Its step is over, and must not be taken twice.
-                fit.drop_gradients()
-                return self._end_batch(fit, zeroed=True)
-            fit.set_finished_gradients_aside()
-            for put_back in batch.rng: put_back()
-            BatchGuard.before_batch(self)
+        if batch.failed and batch.phase is Phase.DONE:  # Its step is over, and must not be taken twice.
+            fit.drop_gradients()
+            return _end_batch(fit, zeroed=True)
+        if batch.failed: self._prepare_next_attempt()
+        while self._attempt(run): self._prepare_next_attempt()
+
+    def _prepare_next_attempt(self) -> None:
+        fit = self._fit
+        fit.set_finished_gradients_aside()
+        for put_back in fit.batch.rng: put_back()
+        BatchGuard.before_batch(self)  # Not a subclass's, which has had this event
+
+    def _attempt(self, run:Callable) -> bool:
+        "Check the batch if that is due, and run it. Returns whether a repair calls for another attempt."
+        fit, batch, learn = self._fit, self._fit.batch, self.learn
         if fit.checker.is_due(batch.training, self._in_fit):
             batch.close()
             fit.checker.check(batch.training, fit.scaler)
             BatchGuard.before_batch(self)
         batch.rng = rng_restorers(fit.policy.device, only_torch=not fit.rollback.custom)
-        try: return self._train(run) if batch.training else self._predict(run)
-        except CancelBatchException: raise
-        except BaseException as error:
-            batch.failed = True
-            if not batch.outcome: fit.finish(Outcome.FAILED)
-            if not fit.recovery.repairs_error(error, batch, fit.scaler, fit.policy.mode): raise
-        self._inside_batch(run)
-
-    def _train(self, run:Callable) -> None:
-        fit, batch, learn = self._fit, self._fit.batch, self.learn
         earlier_loss = vars(learn).get('loss')
-        batch.recipe = recipe_of(learn.opt) if fit.options.fused else None
-        if not batch.recipe: fit.zeros.fill()
-        elif not users_handle(learn, *BEFORE_BACKWARD): fit.zeros.release_unused()
         try:
             with batch.through_step, batch.through_loss:
-                fit.lean.take_steps(batch.through_step, fit.state.data['steps'], batch.recipe)
+                if batch.training: _prepare_step(fit)
                 run()  # The model, and then the events below
         except CancelBatchException:
             if batch.loss is None and learn.loss is not earlier_loss: batch.loss = learn.loss  # It was cancelled before our `after_loss`.
-            self._end_batch(fit, zeroed=False)
+            if batch.training: _end_batch(fit, zeroed=False)
             raise
-        self._end_batch(fit, zeroed=True)
-
-    def _predict(self, run:Callable) -> None:
-        fit, batch, learn = self._fit, self._fit.batch, self.learn
-        with batch.through_step, batch.through_loss: run()
-        fit.recovery.after_prediction()
-        if not fit.checker.enabled: return
-        unmasked = None if len(learn.yb) else _without_masks(learn.pred)
-        if math.isfinite(fit.read_size(batch.loss if len(learn.yb) else unmasked, fit.checker.ranks(training=False))): return
-        after = fit.rollback.save_references()
-        is_state_sound = math.isfinite(fit.read_size(_without_masks(learn.pred), Ranks()))
-        batch.saved.restore()
-        batch.failed = fit.recovery.repairs_prediction(batch, fit.scaler)
-        if batch.failed: self._inside_batch(run)
-        elif is_state_sound: after.restore()
+        except BaseException as error:
+            batch.failed = True
+            if not batch.outcome: fit.finish(Outcome.FAILED)
+            if fit.recovery.try_repairing_error(error, batch, fit.scaler, fit.policy.mode): return True
+            raise
+        if not batch.training: return _review_prediction(fit)
+        _end_batch(fit, zeroed=True)
+        return False
 
     def after_pred(self) -> None:
         "Upcast the prediction, keeping its structure"
@@ -225,21 +212,22 @@ class BatchGuard(Plugin):
         batch.phase = Phase.GRADIENTS
 
     def before_step(self) -> None:
-        "Skip the step if the gradients are not finite. This is the step's one wait for the device."
+        "Skip the step if the gradients are not finite. Once the loss scale is found, this is the step's one wait for the device."
         fit = self._fit
         if fit.batch.phase is Phase.WAITING: return
         fit.zeros.fill()
-        fit.scaler.hides_scale = False
+        fit.scaler.start_step()
         self.__dict__['skipped'] = not fit.read_gradients()
         if self.skipped:
             fit.finish(fit.why_skipped())
             raise CancelStepException()
-        fit.batch.phase, fit.scaler.overflow = Phase.CLEARED, None
+        fit.scaler.forget_passes()
+        fit.batch.phase = Phase.APPROVED
 
     def _inside_step(self, run:Callable) -> None:
         fit, batch, learn = self._fit, self._fit.batch, self.learn
-        if batch.phase is not Phase.CLEARED: return run()
-        if fit.scaler.overflow is not None: BatchGuard.before_step(self)  # A later callback has run another backward pass.
+        if batch.phase is not Phase.APPROVED: return run()
+        if fit.scaler.has_untested_passes: BatchGuard.before_step(self)  # A later callback has run another backward pass.
         batch.phase = Phase.STEP
         with Undo() as undo:  # No handler runs in here, so none meets the optimizer changed.
             if batch.recipe and is_plain(learn.opt): undo.shadow(learn.opt, step=partial(fused_step, learn.opt, batch.recipe))
@@ -252,7 +240,7 @@ class BatchGuard(Plugin):
 
     def after_step(self) -> None:
         "Count a step that a learner's own loop has taken, outside `_inside_step`"
-        if self._fit.batch.phase is Phase.CLEARED: self._fit.finish(Outcome.STEPPED)
+        if self._fit.batch.phase is Phase.APPROVED: self._fit.finish(Outcome.STEPPED)
 
     def _around_step(self, run:Callable) -> None:
         "Take the gradients away before fastai zeroes them one by one"
@@ -265,29 +253,40 @@ class BatchGuard(Plugin):
         fit = self._fit
         return fit.options.fused and fit.in_training_epoch and is_fastais(self.learn._do_grad_opt)
 
-    def _end_batch(self, fit:Fit, zeroed:bool) -> None:
-        "Give an outcome to a training batch that has none, and look into it if it was bad. Has the loop `zeroed` the gradients?"
-        batch = fit.batch
-        if zeroed: fit.zeros.put_back()
-        else: fit.zeros.fill()
-        if not batch.outcome: fit.finish(fit.why_no_step(gradients_remain=batch.phase >= Phase.BACKWARD and not zeroed))
-        if zeroed: fit.forget_gradients()
-        fit.recovery.after_training_batch(batch, fit.scaler, fit.policy.mode)
-
     def after_fit(self) -> None:
         if not self._in_fit: self._close_fit()  # In a fit, this event also ends a callback's `get_preds`.
 
-# %% ../../nbs/api/train/17_loop.ipynb #125d37e2
-def guard_of(learn:Learner) -> Any:
-    "The guard that is active, if any. There is none under fastai's own precision callback."
-    latest = precision_of(learn) or vars(learn).get('batch_guard')
-    return latest if isinstance(latest, BatchGuard) else None
+# %% ../../nbs/api/train/17_loop.ipynb #6ef340bb
+def _prepare_step(fit:Fit) -> None:
+    "Decide whether the step is fused, and free the zeroed gradients for the forward pass if no user's handler runs in it"
+    batch, learn = fit.batch, fit.learn
+    batch.recipe = recipe_of(learn.opt) if fit.options.fused else None
+    if not batch.recipe: fit.zeros.fill()
+    elif not users_handle(learn, *BEFORE_BACKWARD): fit.zeros.release_unused()
+    fit.lean.take_steps(batch.through_step, fit.state.data['steps'], batch.recipe)
 
-def sync_guard(learn:Learner, needed:bool) -> None:
-    "Give the learner a plain `BatchGuard`, or take it away unless `ChannelsLast` or `to_fast` still needs it"
-    guard = vars(learn).get('batch_guard')
-    if needed and guard is None: learn.add_cb(BatchGuard())
-    if not needed and guard is not None and not any(getattr(type(cb), 'needs_guard', False) for cb in learn.cbs): learn.remove_cb(guard)
+def _end_batch(fit:Fit, zeroed:bool) -> None:
+    "Give an outcome to a training batch that has none, and look into it if it was bad. Has the loop `zeroed` the gradients?"
+    batch = fit.batch
+    if zeroed: fit.zeros.put_back()
+    else: fit.zeros.fill()
+    if not batch.outcome: fit.finish(fit.why_no_step(gradients_remain=batch.phase >= Phase.BACKWARD and not zeroed))
+    if zeroed: fit.forget_gradients()
+    fit.recovery.after_training_batch(batch, fit.scaler, fit.policy.mode)
+
+def _review_prediction(fit:Fit) -> bool:
+    "After a batch that does not train, replay it if it was not finite. Returns whether that led to a repair."
+    batch, learn = fit.batch, fit.learn
+    fit.recovery.warn_if_unchecked()
+    if not fit.checker.enabled: return False
+    result = batch.loss if len(learn.yb) else _without_masks(learn.pred)
+    if math.isfinite(fit.read_size(result, fit.checker.ranks(training=False))): return False
+    after = fit.rollback.save_references()
+    only_loss_is_bad = math.isfinite(fit.read_size(_without_masks(learn.pred), Ranks()))
+    batch.saved.restore()
+    if fit.recovery.try_repairing_prediction(batch, fit.scaler): return True
+    if only_loss_is_bad: after.restore()  # A recurrent model goes on from the state that it reached.
+    return False
 
 def _without_masks(pred:Any) -> Any:
     "`pred` with no -inf, which is a fair value for a masked class"
@@ -302,7 +301,7 @@ def _let_go_of_graph(learn:Learner, was_kept:bool) -> None:
         if not t._is_view() and not t.retains_grad: t.detach_()
 
 def _clean_up_after_failure(fit:Fit) -> None:
-    "If the batch has failed for good, drop its gradients. Those that earlier batches have accumulated stay, unless it was half-way through adding to them."
+    "If the batch has failed for good, drop its gradients. What earlier batches accumulated stays, unless the backward pass was cut short."
     batch = fit.batch
     fit.put_finished_gradients_back()
     if not (batch.failed and batch.training) or batch.phase < Phase.BACKWARD: return
@@ -316,3 +315,15 @@ def _keep_only_checks(learn:Learner, undo:Undo) -> None:
         before.count_repairs(during['history']['repairs'][earlier_repairs:])
         for mode, checked in during['checks'].items(): before.note_check(mode, **checked)
     undo.append(keep)
+
+# %% ../../nbs/api/train/17_loop.ipynb #7435657f
+def guard_of(learn:Learner) -> Any:
+    "The guard that is active, if any. There is none under fastai's own precision callback."
+    latest = precision_of(learn) or vars(learn).get('batch_guard')
+    return latest if isinstance(latest, BatchGuard) else None
+
+def sync_guard(learn:Learner, needed:bool) -> None:
+    "Give the learner a plain `BatchGuard`, or take it away unless `ChannelsLast` or `to_fast` still needs it"
+    guard = vars(learn).get('batch_guard')
+    if needed and guard is None: learn.add_cb(BatchGuard())
+    if not needed and guard is not None and not any(getattr(type(cb), 'needs_guard', False) for cb in learn.cbs): learn.remove_cb(guard)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Recovery']
 
-# %% ../../nbs/api/train/14_recovery.ipynb #c2bacae2
+# %% ../../nbs/api/train/14_recovery.ipynb #e81ad543
 import math
 from collections import Counter
 from fastai.callback.core import CancelFitException
@@ -14,24 +14,19 @@ from . import messages
 from .batch import Batch, EFFECTS, Outcome, Phase
 from .checker import Checker, Replay
 from .plugin import in_lr_find
+from .state import AMPState
 from ..utils.display import warn
 from ..utils.hardware import out_of_memory
 from ..utils.modes import AMPMode
 
-# %% ../../nbs/api/train/14_recovery.ipynb #e575ded3
+# %% ../../nbs/api/train/14_recovery.ipynb #14c9bd48
 _COLLAPSE = 48  # Skipped steps in a row that end a fit
 _LR_FIND_LIMIT = 5  # Losses in a row that are not finite, which end `lr_find`
 
-def _is_scale_falling(batch:Batch, scaler:LossScaler) -> bool:
-    "Whether this overflow is one of the few in a row that it takes to bring a scale down, which count as one"
-    if batch.outcome is not Outcome.OVERFLOWED: return False
-    overflows = scaler.state['overflows']
-    return overflows <= 24 if scaler.state['searching'] else 1 < overflows <= 5
-
 class Recovery:
     "Counts one fit's skipped steps, looks into them, and tells the user"
-    def __init__(self, checker:Checker):
-        self.checker, self.learn = checker, checker.learn
+    def __init__(self, checker:Checker, state:AMPState):
+        self.checker, self.state, self.learn = checker, state, checker.learn
         self.tried, self.skipped = 0, 0  # Steps in this fit
         self.tried_in_epoch, self.skipped_in_epoch = 0, Counter[Outcome]()
         self.bad_losses = 0  # In a row
@@ -46,16 +41,17 @@ class Recovery:
         assert batch.outcome
         learn, effects = self.learn, EFFECTS[batch.outcome]
         self._count(batch, scaler)
-        self._say_what_is_unchecked(mode)
+        self.warn_if_unchecked()
+        self._warn_of_old_fallback(mode)
         if in_lr_find(learn):
             if learn.lr_finder.stop_div and self.bad_losses >= _LR_FIND_LIMIT: raise CancelFitException()
-        elif effects.step == 'skipped' and self.checker.repairs.state.data['streak'] >= _COLLAPSE: self._collapse(batch, scaler, mode)
+        elif self._has_collapsed(batch, scaler): self._collapse(batch, scaler, mode)
         elif self.bad_losses:
             replay = self._replay(batch, scaler, overdraw=self.bad_losses == 2)
-            if effects.state == 'undo' and not replay.repaired: self.warn_once('train', messages.bad_loss(learn.iter, learn.epoch, replay.cause))
+            if effects.state == 'undo' and not replay.helped: self.warn_once('train', messages.bad_loss(learn.iter, learn.epoch, replay.cause))
         elif batch.outcome is Outcome.BAD_GRADIENT:
             replay = self._replay(batch, scaler, gradients=True)
-            if not replay.repaired: self.warn_once('train', messages.bad_gradient(learn.iter, learn.epoch, replay.cause))
+            if not replay.helped: self.warn_once('train', messages.bad_gradient(learn.iter, learn.epoch, replay.cause))
 
     def _count(self, batch:Batch, scaler:LossScaler) -> None:
         assert batch.outcome
@@ -66,11 +62,11 @@ class Recovery:
         self.tried_in_epoch += 1
         if step == 'taken': return
         self.skipped += 1
-        if not _is_scale_falling(batch, scaler): self.skipped_in_epoch[batch.outcome] += 1
+        is_ordinary = batch.outcome is Outcome.OVERFLOWED and scaler.is_falling()
+        if not is_ordinary: self.skipped_in_epoch[batch.outcome] += 1
 
-    def _say_what_is_unchecked(self, mode:AMPMode|None) -> None:
+    def _warn_of_old_fallback(self, mode:AMPMode|None) -> None:
         checker, repairs = self.checker, self.checker.repairs
-        if checker.failure: self.warn_once('check', messages.unchecked(repairs.mode, checker.failure))
         if mode or not checker.enabled or checker.revision: return  # A fallback in this fit has had its own warning.
         self.warn_once('fallback', messages.still_in_fp32(repairs.mode, repairs.checked['fallback'] or ''))
 
@@ -78,29 +74,35 @@ class Recovery:
         if not self.checker.may_replay(batch.training, overdraw): return Replay()
         return self.checker.replay(batch, scaler, gradients)
 
+    def _has_collapsed(self, batch:Batch, scaler:LossScaler) -> bool:
+        assert batch.outcome
+        if batch.outcome is Outcome.OVERFLOWED and scaler.loss_scale > 1: return False  # A gentle `backoff_factor` takes many steps to get there.
+        return EFFECTS[batch.outcome].step == 'skipped' and self.state.data['streak'] >= _COLLAPSE
+
     def _collapse(self, batch:Batch, scaler:LossScaler, mode:AMPMode|None) -> None:
         "Make a last try at a repair, and else end the fit"
+        scale_before = scaler.loss_scale
         replay = self.checker.replay(batch, scaler, gradients=True)
-        self.checker.repairs.state.end_streak()
-        scaler.restart()
-        if not replay.repaired: raise FloatingPointError(messages.collapsed(_COLLAPSE, mode, self.bad_losses > 0, replay.cause))
+        self.state.end_streak()
+        if scaler.loss_scale == scale_before: scaler.restart()  # Unless the replay has found a better one
+        if not replay.helped: raise FloatingPointError(messages.collapsed(_COLLAPSE, mode, self.bad_losses > 0, replay.cause))
 
-    def repairs_prediction(self, batch:Batch, scaler:LossScaler) -> bool:
-        "After a batch that does not train and was not finite: whether the model has been repaired, so that the batch should run again"
+    def try_repairing_prediction(self, batch:Batch, scaler:LossScaler) -> bool:
+        "Replay a batch that does not train and was not finite. Returns whether the model has been repaired."
         replay = self._replay(batch, scaler)
         if replay.cause: self.warn_once('valid', messages.bad_prediction('loss' if len(self.learn.yb) else 'prediction', self.learn.iter, replay.cause))
-        return replay.repaired
+        return replay.helped
 
-    def after_prediction(self) -> None:
+    def warn_if_unchecked(self) -> None:
         if self.checker.failure: self.warn_once('check', messages.unchecked(self.checker.repairs.mode, self.checker.failure))
 
-    def repairs_error(self, error:BaseException, batch:Batch, scaler:LossScaler, mode:AMPMode|None) -> bool:
-        "After a batch that raised: whether 16 bits were the cause and the model has been repaired, so that the batch should run again"
+    def try_repairing_error(self, error:BaseException, batch:Batch, scaler:LossScaler, mode:AMPMode|None) -> bool:
+        "Replay a batch that raised `error`, if 16 bits may be the cause. Returns whether the model has been repaired."
         if not isinstance(error, Exception) or type(error).__name__.startswith('Cancel') or out_of_memory(error): return False
-        if not mode or batch.phase >= Phase.CLEARED: return False
+        if not mode or batch.phase >= Phase.APPROVED: return False
         if self.checker.training_ranks.size > 1: return False  # The other ranks have gone on, so they cannot agree on a repair.
         in_callback = any(f'calling event `{event}`' in str(error) for event in ('after_pred', 'after_loss'))  # fastai's words
-        return self.checker.replay(batch, scaler, gradients=batch.training, all_cbs=in_callback).repaired
+        return self.checker.replay(batch, scaler, gradients=batch.training, all_cbs=in_callback).helped
 
     def after_epoch(self) -> None:
         tried, skips = self.tried_in_epoch, self.skipped_in_epoch

@@ -22,7 +22,7 @@ from ..utils.display import warn
 from ..utils.modes import AMPMode
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/04_state.ipynb #6b1e9592
+# %% ../../nbs/api/train/04_state.ipynb #e69d5719
 VERSION, FORMAT = '0.3.0', 2
 FORWARD_ONLY = -1  # Stored as `trainable` after a check that had no backward pass
 
@@ -34,8 +34,8 @@ class Checked(TypedDict):
     repairs: dict[str, str]
     fallback: str|None
     due: int  # The step from which the verdict no longer stands
-    outline: int|None
-    data: list[float]
+    outline: int|None  # A checksum of the model's structure
+    data: list[float]  # The loader's length, and the sizes of the checked batch's values
     agreement: Agreement
     spared: dict[str, str]
 

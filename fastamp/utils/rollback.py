@@ -80,7 +80,7 @@ class Saved:
         if any(t.isnan().any() for t in now.tensors if id(t) not in known and holds_state(t.detach())): return True
         return any(part.gained_nan() for part in (*self.parts, *(SavedPart(memory, values=copy) for memory, copy in self.copies)))
 
-# %% ../../nbs/api/utils/12_rollback.ipynb #6b58249f
+# %% ../../nbs/api/utils/12_rollback.ipynb #52f12b5c
 class Rollback:
     "Saves what a forward pass may write to"
     def __init__(self) -> None:
@@ -93,7 +93,7 @@ class Rollback:
         is_opaque:bool=False # Is a part of the model compiled, scripted or run in other threads?
     ) -> None:
         modules = [m for m in owners if isinstance(m, nn.Module)]
-        self.is_opaque = is_opaque
+        self.is_opaque, self.is_first_batch = is_opaque, True
         self.custom = [o for o in owners if not _runs_stock_code(o)]
         self.buffers = [m._buffers for m in modules if m._buffers]
         self.holders = [vars(o) for o in holders]
@@ -118,8 +118,10 @@ class Rollback:
         _save_containers(roots, saved)
         return saved
 
-    def save(self, undo:Undo, watch_weights:bool) -> Saved:
+    def save(self, undo:Undo, step:int) -> Saved:
         "Save the references, and the values of all tensors that are written to before `undo` closes"
+        watch_weights = self.is_first_batch or step.bit_count() == 1
+        self.is_first_batch = False
         saved, small, large = self.save_references(), list[Tensor](), list[Tensor]()
         for t in filter(holds_state, saved.tensors): (small if t.numel() <= _SMALL else large).append(t)
         saved.copy(small)
