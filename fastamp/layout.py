@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['ChannelsLast']
 
-# %% ../nbs/api/layout.ipynb #faa045ee
+# %% ../nbs/api/layout.ipynb #42f8ee2d
 from collections.abc import Callable
 from enum import Enum
+from functools import partial
 from typing import Any
 import torch
 import fastai.callback.channelslast as fastai_layout
@@ -19,20 +20,20 @@ from .cast.layout import contiguous, has_channels_last_weights, is_view_error, l
 from .optim.strides import match_state
 from .precision import MixedPrecision, present_options, set_precision
 from .train import messages
-from .train.batch import Phase
-from .train.loop import guard_of, sync_guard
+from .train.loop import sync_guard
 from .train.plugin import Plugin, precision_of
 from .utils.display import warn
 from .utils.modes import AMPMode
 from .utils.undo import Undo
 
-# %% ../nbs/api/layout.ipynb #b1b9ed00
+# %% ../nbs/api/layout.ipynb #890a943a
 class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
     "Compute convolutions in the channels-last layout. The weights keep their strides."
     needs_guard = True  # To run a batch again
-    _stateattrs = ('_modules_found', '_in_batch')
+    stage_order = 20  # Inside the guard, so that each attempt at a batch gets the layout
+    _stateattrs = ('_modules_found', '_through_forward')
     _modules_found: list = []
-    _in_batch: Undo|None = None
+    _through_forward: Undo|None = None
     _gave_up = False
 
     @delegates(MixedPrecision)
@@ -58,13 +59,6 @@ class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
         if self._precision in learn.cbs: learn.remove_cb(self._precision)
         sync_guard(learn, needed=False)
 
-    @property
-    def _in_use(self) -> bool: return bool(self._modules_found) and not self._gave_up
-
-    def _install(self, undo:Undo, modules:list) -> None:
-        "Use the layout until `undo` closes, in whichever thread"
-        if not self._gave_up: undo.share((id(self.learn.model), 'layout'), lambda shared: use_channels_last(shared, modules))
-
     def before_fit(self) -> None: "Do nothing, where fastai's callback reorders the weights"
 
     def _inside_train(self, run:Callable) -> None:
@@ -73,30 +67,46 @@ class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
     _inside_validate = _inside_train
 
     def _around_batch(self, run:Callable) -> None:
-        with Undo() as undo:
-            undo.shadow(self, _in_batch=undo)
-            self._install(undo, self._modules_found)
-            run()
-
-    def _inside_batch(self, run:Callable) -> None:
-        "If a `.view` fails, run the batch again in the contiguous layout, and stay there if that works"
-        try: return run()
-        except RuntimeError as error:
-            guard, in_batch = guard_of(self.learn), self._in_batch
-            if not (is_view_error(error) and self._in_use and guard and in_batch): raise
-            batch = guard._fit.batch
-            if batch.phase is Phase.STEP: raise  # The optimizer meets no tensor that we reorder.
-        in_batch.close()
-        cut_short = batch.phase is Phase.DONE
-        self._gave_up = True
+        "Warn if the batch has made us give up, and that was the cure"
+        had_given_up = self._gave_up
         try: run()
         except RuntimeError as error:
-            if is_view_error(error): self._gave_up = False  # The layout was not the cause.
+            if is_view_error(error): self._gave_up = had_given_up  # It fails in the contiguous layout too.
             raise
         finally:
-            if self._gave_up: warn(messages.left_channels_last(cut_short))
+            if self._gave_up and not had_given_up: warn(messages.left_channels_last())
 
-    def after_pred(self) -> None: self.learn.pred = contiguous(self.learn.pred)  # Losses and metrics often call `.view`.
+    def _inside_batch(self, run:Callable) -> None:
+        with Undo() as undo, Undo() as through_forward:
+            undo.shadow(self, _through_forward=through_forward)
+            self._install(through_forward)
+            run()
+
+    def after_pred(self) -> None:
+        "Give the convolutions their own classes back, and make the prediction contiguous, since losses and metrics often call `.view`"
+        if self._through_forward: self._through_forward.close()
+        self.learn.pred = contiguous(self.learn.pred)
+
+    def _inside_backward(self, run:Callable) -> None:
+        with Undo() as undo:
+            self._install(undo)  # Checkpointing runs the forward pass again.
+            run()
+
+    # What the loop, the check and `amp_ctx` call
+
+    @property
+    def _in_use(self) -> bool: return bool(self._modules_found) and not self._gave_up
+
+    def _install(self, undo:Undo, modules:list|None=None) -> None:
+        "Use the layout until `undo` closes, in whichever thread"
+        if self._gave_up: return
+        undo.share((id(self.learn.model), 'layout'), partial(use_channels_last, modules=modules or self._modules_found))
+
+    def _backs_out(self, error:BaseException) -> bool:
+        "Give up the layout if it may have caused `error`. Returns whether it did."
+        if not (self._in_use and is_view_error(error)): return False
+        self._gave_up = True
+        return True
 
 # %% ../nbs/api/layout.ipynb #a16a926a
 def set_layout_cb(learn:Learner, channels_last:bool) -> Learner:

@@ -32,7 +32,7 @@ def images(y_block=CategoryBlock, get_y=parity, x_block=ImageBlock, get_x=image,
 
 
 def texts(is_lm):
-    df = pd.DataFrame(dict(text=['the good dog runs fast today', 'a bad cat sleeps all day long']*32, label=[0, 1]*32))
+    df = pd.DataFrame(dict(text=['the good dog runs fast today', 'a bad cat sleeps all day']*32, label=[0, 1]*32))
     block = TextBlock.from_df('text', is_lm=is_lm, tok=BaseTokenizer(), n_workers=0, seq_len=8)
     blocks = dict(blocks=block) if is_lm else dict(blocks=(block, CategoryBlock), get_y=ColReader('label'))
     return DataBlock(get_x=ColReader('text'), splitter=RandomSplitter(.25, 0), **blocks).dataloaders(df, bs=8, seq_len=8, num_workers=0)
@@ -94,7 +94,8 @@ def test_trains_like_fp32(name, mode, device):
     untrained, exact = first_and_last_loss(build(name))
     learn = build(name).to_channels_last(amp_mode=mode)
     assert learn.check_amp(verbose=False)
-    print('APP', name, mode, abs(first_and_last_loss(learn)[1] - exact)/(untrained - exact))
+    share = .05 if name == 'text_classifier' else .02    # Of what fp32 learned
+    assert abs(first_and_last_loss(learn)[1] - exact) < share*(untrained - exact)
     report = learn.amp_report()
     assert (report.amp_mode, report.check) == (mode, 'safe') and report.skipped <= 2
 
@@ -150,5 +151,4 @@ def test_gan(kind, mode, device):
         return learn
     (got, moved), (want, exact) = trained(amp), trained(noop)
     torch.testing.assert_close(got, want, rtol=.05, atol=.02)
-    print('GAN', kind, mode, (moved - exact).norm()/exact.norm(), exact.abs().median())
     assert exact.abs().median() > 1e-4 and (moved - exact).norm() < .3*exact.norm()

@@ -173,6 +173,13 @@ def test_the_search_holds_no_activations_afterwards(lean):
     assert len(memory) == 5 and not any(ref() is not None for ref in memory)
 
 
+def test_a_prediction_that_is_a_weight_goes_on_learning():
+    class Image(nn.Module):
+        def __init__(self): super().__init__(); self.pixels = nn.Parameter(torch.ones(16, 1))
+        def forward(self, x): return self.pixels
+    assert_moves_as_fp32(lambda: new(Image))
+
+
 def test_an_infinite_loss_with_finite_gradients_trains(mode):
     class Masked(nn.Sequential):
         def forward(self, x): return super().forward(x).masked_fill(torch.arange(3) == 2, -torch.inf)

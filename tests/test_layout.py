@@ -61,7 +61,7 @@ def test_a_fit_backs_out_with_a_second_pass_in_amp_ctx(flatten):
     def new(): return make(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), flatten(), nn.Linear(64, 1)), shape=(3, 6, 6), cbs=at('after_loss', second_pass))
     with caught() as warned: (ours := new().to_channels_last('bf16')).fit(1)
     (plain := new().to_bf16()).fit(1)
-    assert len(warned) == 1 and 'contiguous layout' in warned[0] and 'missed' not in warned[0]
+    assert len(warned) == 1 and 'contiguous layout' in warned[0]
     assert_same(state(ours), state(plain))
 
 
@@ -95,6 +95,20 @@ def test_a_view_after_the_step_does_not_repeat_it(mode):
     (plain := make(cnn).to_fp16(amp_mode=mode, init_scale=256)).fit(1)
     assert learn.amp_report().steps == learn.opt.state[learn.model[0].weight]['step'] == 6
     torch.testing.assert_close(learn.model[5].weight, plain.model[5].weight, rtol=0, atol=5e-3)
+
+
+def test_a_callback_meets_ordinary_convolutions():
+    learn, seen = make(cnn).to_channels_last('bf16'), set()
+    events = 'before_batch after_pred after_loss before_backward after_backward before_step after_step after_batch'.split()
+    learn.fit(1, cbs=[at(event, lambda o: seen.add(type(o.model[0]))) for event in events])
+    assert seen == {nn.Conv2d}
+
+
+def test_a_view_that_fails_in_both_layouts_is_the_users_error(silent):
+    learn = make(cnn, cbs=at('after_pred', lambda o: o.x.transpose(1, 2).view(-1))).to_channels_last('bf16')
+    with pytest.raises(RuntimeError, match='view size'): learn.fit(1)
+    learn.remove_cb(learn.callback).fit(1)
+    assert learn.amp_report().layout == 'channels_last'
 
 
 def test_to_contiguous_undoes_fastais_own_callback():

@@ -76,7 +76,7 @@ class ScaledLoss(Tensor):
 
     def __reduce_ex__(self, protocol:Any) -> Any: return self.loss.__reduce_ex__(protocol)
 
-# %% ../../nbs/api/optim/03_scaler.ipynb #645bed40
+# %% ../../nbs/api/optim/03_scaler.ipynb #2fa5dec9
 class LossScaler(GradScaler):
     "A `GradScaler` whose gradients are never seen scaled, and whose state is a plain dict that outlives a fit"
     def __init__(self, state:ScaleState, enabled:bool=True, init_scale:float|None=None, **options:Any):
@@ -218,7 +218,7 @@ class LossScaler(GradScaler):
         repeats = not math.isfinite(norm) and self._may_be_cured(passes, loss)
         if repeats: self._repeat_until_finite(passes, loss)
         else: self.search_failed = not math.isfinite(norm)
-        if not passes.options.get('retain_graph'): free_graph(passes.nodes)
+        if not (passes.options.get('retain_graph') or passes.options.get('inputs')): free_graph(passes.nodes)
         return repeats
 
     def _may_be_cured(self, passes:ScaledBackward, loss:float) -> bool:

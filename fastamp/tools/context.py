@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/tools/09_context.ipynb #f7270959
+# %% ../../nbs/api/tools/09_context.ipynb #1413d84e
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,11 +18,10 @@ from fastcore.basics import patch
 from ..cast.fp32 import SafeBCE
 from ..cast.layout import is_view_error, layout_modules
 from ..cast.policy import CastPolicy
-from ..layout import ChannelsLast
 from .tuned import set_cuda_flags
 from ..train.changes import review_changes
 from ..train.loop import guard_of
-from ..train.plugin import precision_of
+from ..train.plugin import layout_of, precision_of
 from ..train.repairs import Repairs
 from ..utils.hardware import model_device, require
 from ..utils.modes import AMPMode
@@ -48,15 +47,15 @@ def _policy(learn:Learner) -> CastPolicy|None:
     else: return None
     return replace(policy, autocast_kwargs={'cache_enabled': False, **policy.autocast_kwargs}) if policy.casts else None
 
-# %% ../../nbs/api/tools/09_context.ipynb #3cf63757
+# %% ../../nbs/api/tools/09_context.ipynb #db11d614
 @patch
 @contextmanager
 def amp_ctx(self:Learner) -> Iterator[None]:
     "A context in which `learn.model` runs in the learner's mode and layout, with its kernels and its fp32 layers"
-    layout, tuned, policy = vars(self).get('channels_last'), vars(self).get('tuned'), _policy(self)
-    is_last = isinstance(layout, ChannelsLast) and not layout._gave_up
+    layout, tuned, policy = layout_of(self), vars(self).get('tuned'), _policy(self)
+    is_last = layout and not layout._gave_up
     with Undo() as undo:
-        if layout and is_last: layout._install(undo, layout_modules(self.model))
+        if is_last: layout._install(undo, layout_modules(self.model))
         if tuned: undo.share((tuned.tf32, tuned.autotune), partial(set_cuda_flags, tf32=tuned.tf32, autotune=tuned.autotune))
         if policy:
             policy.install(undo)

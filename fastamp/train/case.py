@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['present_case']
 
-# %% ../../nbs/api/train/08_case.ipynb #78ea0bb7
+# %% ../../nbs/api/train/08_case.ipynb #95f97956
 from contextlib import suppress
 from typing import Any
 import torch
@@ -17,14 +17,14 @@ from ..check.trace import Case
 from ..lean.weights import Compact, widen_for_hooks
 from .dryrun import all_params, protect_named, shaping_cbs, snapshot_learner, state_owners
 from .handlers import loss_shapers, user_handlers
-from .plugin import PRECISIONS, is_distributed
+from .plugin import PRECISIONS, is_distributed, layout_of
 from ..utils.hardware import model_device
 from ..utils.modules import unwrap
 from ..utils.ranks import Ranks
 from ..utils.tensors import map_tensors, tensors_in, upcast
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/08_case.ipynb #1e498523
+# %% ../../nbs/api/train/08_case.ipynb #d601c197
 def _hide_from_ddp(modules:list[nn.Module]) -> None:
     "Give `modules` new parameters on the same memory. DDP hooks the real ones, and with `static_graph` would count the check's backward pass."
     trainable = [p for m in modules for p in m.parameters(recurse=False) if p.requires_grad]
@@ -59,6 +59,8 @@ def present_case(
     inputs = [t for t in tensors_in((learn.xb, learn.yb)) if t.requires_grad]  # A callback may want their gradients.
     snapshot = snapshot_learner(learn, undo, model_device(model), [*params, *inputs])
     widen_for_hooks(params, undo)
+    layout = layout_of(learn)
+    if layout: layout._install(undo)
     def run(xb:Any, yb:Any) -> tuple[Any, Tensor|None]:
         learn.xb, learn.yb = xb, yb
         pred = model(*map_tensors(lambda t: t.clone(), xb))  # The model may write to its input.

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['hide_batch', 'hide_loss', 'share_loss', 'describe_run']
 
-# %% ../../nbs/api/train/15_log.ipynb #afbb3b5b
+# %% ../../nbs/api/train/15_log.ipynb #e82181ff
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,13 +20,13 @@ from ..cast.policy import CastPolicy
 from ..lean.forms import Split
 from ..lean.moments import Codes, State
 from ..lean.weights import form_of
-from .plugin import in_lr_find
+from .plugin import in_lr_find, layout_of
 from .state import Checked, Ran, VERSION
 from ..utils.hardware import device_name
 from ..utils.snapshot import holds_state
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/15_log.ipynb #635b9bec
+# %% ../../nbs/api/train/15_log.ipynb #1d31ead9
 def hide_batch(learn:Learner, undo:Undo) -> None:
     "Until `undo` closes, `Recorder` passes over the training batch"
     recorder = vars(learn).get('recorder')
@@ -39,19 +39,19 @@ def hide_loss(learn:Learner, undo:Undo) -> None:
     recorder = vars(learn).get('recorder')
     if recorder is not None: undo.shadow(recorder.smooth_loss, accumulate=noop)
 
+def _accumulate(metric:Any, loss:Tensor, version:int, value:float, learn:Learner) -> None:
+    with Undo() as undo:
+        if learn.loss is loss and loss._version == version: undo.shadow(learn, loss=torch.tensor(value, dtype=torch.float32, device='cpu'))
+        type(metric).accumulate(metric, learn)
+
 def share_loss(learn:Learner, loss:Tensor, value:float, undo:Undo) -> None:
     "Until `undo` closes, `Recorder` takes `value` instead of waiting for the device to read `loss` again, unless the loss has changed since"
     recorder = vars(learn).get('recorder')
     if recorder is None or loss.is_cpu or loss.ndim or loss.dtype is not torch.float32: return
-    version = loss._version
-    def accumulate(original:Callable, learn:Learner) -> None:
-        with Undo() as undo:
-            if learn.loss is loss and loss._version == version: undo.shadow(learn, loss=torch.tensor(value, dtype=torch.float32, device='cpu'))
-            original(learn)
     metric = recorder.smooth_loss if learn.training else recorder.loss
-    if type(metric) in (AvgSmoothLoss, AvgLoss): undo.shadow(metric, accumulate=partial(accumulate, metric.accumulate))
+    if type(metric) in (AvgSmoothLoss, AvgLoss): undo.shadow(metric, accumulate=partial(_accumulate, metric, loss, loss._version, value))
 
-# %% ../../nbs/api/train/15_log.ipynb #53efa43b
+# %% ../../nbs/api/train/15_log.ipynb #2ebe5f74
 _DTYPE_NAMES = {torch.float32: 'fp32', torch.bfloat16: 'bf16', torch.float16: 'fp16'}
 
 def _dtype_name(t:Tensor) -> str: return _DTYPE_NAMES.get(t.dtype, str(t.dtype).removeprefix('torch.'))
@@ -76,7 +76,8 @@ def _optimizer_formats(opt:Any) -> str|None:
 
 def describe_run(learn:Learner, policy:CastPolicy, checked:Checked|None=None, lean:Sequence[str]=()) -> Ran:
     "How the learner's steps are running"
-    is_last = getattr(vars(learn).get('channels_last'), '_in_use', False) or has_channels_last_weights(learn.model)
+    layout = layout_of(learn)
+    is_last = layout and layout._in_use or has_channels_last_weights(learn.model)
     return Ran(mode=str(policy.mode or 'fp32'), device=device_name(policy.device), layout='channels_last' if is_last else 'contiguous',
                kernels=policy.kernels, keep_fp32=dict(policy.keep_fp32), lean=[*lean],
                verdict=checked['verdict'] if checked else None,

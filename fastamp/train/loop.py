@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BatchGuard', 'guard_of', 'sync_guard']
 
-# %% ../../nbs/api/train/17_loop.ipynb #d6d3b9c5
+# %% ../../nbs/api/train/17_loop.ipynb #01e38f90
 import math
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ from .dryrun import free_batch
 from .fit import Fit, stepped_params
 from .handlers import AFTER_BACKWARD, BEFORE_BACKWARD, BETWEEN_BATCHES, users_handle
 from .options import Options
-from .plugin import PRECISIONS, Plugin, in_lr_find, is_distributed, precision_of
+from .plugin import PRECISIONS, Plugin, in_lr_find, is_distributed, layout_of, precision_of
 from .state import state_of, work_on_a_copy
 from ..utils.classes import is_fastais
 from ..utils.hardware import out_of_memory
@@ -32,7 +32,7 @@ from ..utils.snapshot import rng_restorers
 from ..utils.tensors import map_tensors, tensors_in, upcast
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/17_loop.ipynb #caaec9d3
+# %% ../../nbs/api/train/17_loop.ipynb #082446ac
 class BatchGuard(Plugin):
     "Run each batch under a cast policy, skip a step whose gradients are not finite, and undo what its batch wrote"
     order, skipped = 10, False
@@ -131,13 +131,8 @@ class BatchGuard(Plugin):
         fit.lean.start_forward(batch.through_loss, fit.policy.device.type, fit.spared, may_write)
 
     def _inside_batch(self, run:Callable) -> None:
-        "Run the batch until it needs no other attempt. `ChannelsLast` calls this again if it backs out."
-        fit, batch = self._fit, self._fit.batch
-        if batch.phase is Phase.WAITING: return run()
-        if batch.failed and batch.phase is Phase.DONE:  # Its step is over, and must not be taken twice.
-            fit.drop_gradients()
-            return _end_batch(fit, zeroed=True)
-        if batch.failed: self._prepare_next_attempt()
+        "Run the batch until it needs no other attempt"
+        if self._fit.batch.phase is Phase.WAITING: return run()
         while self._attempt(run): self._prepare_next_attempt()
 
     def _prepare_next_attempt(self) -> None:
@@ -147,7 +142,7 @@ class BatchGuard(Plugin):
         BatchGuard.before_batch(self)  # Not a subclass's, which has had this event
 
     def _attempt(self, run:Callable) -> bool:
-        "Check the batch if that is due, and run it. Returns whether a repair calls for another attempt."
+        "Check the batch if that is due, and run it. Returns whether it needs another attempt."
         fit, batch, learn = self._fit, self._fit.batch, self.learn
         if fit.checker.is_due(batch.training, self._in_fit):
             batch.close()
@@ -166,8 +161,9 @@ class BatchGuard(Plugin):
         except BaseException as error:
             batch.failed = True
             if not batch.outcome: fit.finish(Outcome.FAILED)
-            if fit.recovery.try_repairing_error(error, batch, fit.scaler, fit.policy.mode): return True
-            raise
+            if not _remove_cause(fit, error): raise
+            if batch.phase is not Phase.DONE: return True
+            fit.drop_gradients()  # Its step is over, and must not be taken twice.
         if not batch.training: return _review_prediction(fit)
         _end_batch(fit, zeroed=True)
         return False
@@ -256,7 +252,7 @@ class BatchGuard(Plugin):
     def after_fit(self) -> None:
         if not self._in_fit: self._close_fit()  # In a fit, this event also ends a callback's `get_preds`.
 
-# %% ../../nbs/api/train/17_loop.ipynb #6ef340bb
+# %% ../../nbs/api/train/17_loop.ipynb #b12b5304
 def _prepare_step(fit:Fit) -> None:
     "Decide whether the step is fused, and free the zeroed gradients for the forward pass if no user's handler runs in it"
     batch, learn = fit.batch, fit.learn
@@ -264,6 +260,13 @@ def _prepare_step(fit:Fit) -> None:
     if not batch.recipe: fit.zeros.fill()
     elif not users_handle(learn, *BEFORE_BACKWARD): fit.zeros.release_unused()
     fit.lean.take_steps(batch.through_step, fit.state.data['steps'], batch.recipe)
+
+def _remove_cause(fit:Fit, error:BaseException) -> bool:
+    "Leave channels-last, or repair the model, if that is why the batch raised `error`. Returns whether either was done."
+    if fit.batch.phase is Phase.STEP: return False  # A step that was half taken cannot be taken again.
+    layout = layout_of(fit.learn)
+    if layout and layout._backs_out(error): return True
+    return fit.recovery.try_repairing_error(error, fit.batch, fit.scaler, fit.policy.mode)
 
 def _end_batch(fit:Fit, zeroed:bool) -> None:
     "Give an outcome to a training batch that has none, and look into it if it was bad. Has the loop `zeroed` the gradients?"
@@ -298,7 +301,7 @@ def _let_go_of_graph(learn:Learner, was_kept:bool) -> None:
     if not was_kept: return
     learn.loss_grad = learn.loss_grad.detach()
     for t in tensors_in([learn.pred, learn.loss], objects=True):
-        if not t._is_view() and not t.retains_grad: t.detach_()
+        if not (t.is_leaf or t.retains_grad or t._is_view()): t.detach_()
 
 def _clean_up_after_failure(fit:Fit) -> None:
     "If the batch has failed for good, drop its gradients. What earlier batches accumulated stays, unless the backward pass was cut short."

@@ -69,17 +69,16 @@ def unchecked(mode:AMPMode, error:str) -> str:
     return (f"The check could not run, so {mode} is unchecked for this model: {error} "
             "Call `learn.check_amp()` to see the error, or pass `check=False`.")
 
-# %% ../../nbs/api/train/03_messages.ipynb #ec6ce63f
+# %% ../../nbs/api/train/03_messages.ipynb #4292b53b
 def upcast_weights() -> str:
     return ("The model's trainable weights were 16-bit, which would lose small updates, so they are now fp32. "
             "The model still computes in the precision that you chose. To train in less memory, pass `lean=True`.")
 
 def lean_shortfall(shortfall:str) -> str: return f"`lean` saves memory on {shortfall}."
 
-def left_channels_last(cut_short:bool) -> str:
-    missed = " The callbacks after that one missed the end of that step." if cut_short else ''
+def left_channels_last() -> str:
     return ("The model or a callback calls `.view` on a tensor that channels-last reorders, so the model is back in the contiguous layout. "
-            f"To use channels-last, replace that `.view` with `.reshape`.{missed}")
+            "To use channels-last, replace that `.view` with `.reshape`.")
 
 _AFRESH = "The weights and the optimizer are loaded, but the loss scale, counts and repairs start afresh."
 
