@@ -26,7 +26,7 @@ from .utils.display import warn
 from .utils.modes import AMPMode
 from .utils.undo import Undo
 
-# %% ../nbs/api/layout.ipynb #890a943a
+# %% ../nbs/api/layout.ipynb #80503eda
 class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
     "Compute convolutions in the channels-last layout. The weights keep their strides."
     needs_guard = True  # To run a batch again
@@ -60,6 +60,13 @@ class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
         sync_guard(learn, needed=False)
 
     def before_fit(self) -> None: "Do nothing, where fastai's callback reorders the weights"
+
+    def _around_fit(self, run:Callable) -> None:
+        "Name the layout in the error of a `.view` that could not be run again"
+        try: run()
+        except RuntimeError as error:
+            if self._in_use and is_view_error(error): error.args = f'{error}\n{messages.view_outside_a_batch()}',
+            raise
 
     def _inside_train(self, run:Callable) -> None:
         self._modules_found = layout_modules(self.learn.model)

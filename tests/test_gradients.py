@@ -278,3 +278,23 @@ def test_a_callback_may_skip_an_overflow_by_itself():
         raise CancelBatchException
     with caught(): (learn := spoil(new(cbs=at('before_step', skip)), 2).to_fp16()).fit(1)
     assert (learn.amp_report().steps, learn.amp_report().skipped) == (5, 0)
+
+
+@pytest.mark.parametrize('kind', ['register_hook', 'register_post_accumulate_grad_hook'])
+def test_the_check_calls_no_weights_hook(kind):
+    learn, calls = new(target=large).to_fp16(), []
+    getattr(learn.model[0].weight, kind)(lambda _: calls.append(1))
+    assert learn.check_amp(verbose=False) and not calls
+    learn.fit(1)
+    assert len(calls) == len(learn.dls.train)
+
+
+def test_the_check_leaves_no_gradient_in_an_input(device):
+    def first_gradient(prepare):
+        grads = []
+        def needs_grad(learn): learn.xb = learn.xb[0].clone().requires_grad_(),
+        cbs = [at('before_batch', needs_grad), at('after_backward', lambda learn: grads.append(learn.xb[0].grad))]
+        prepare(new(target=large, lr=1e-4, device=device, cbs=cbs)).fit(1)
+        return grads[0]
+    ours, exact = first_gradient(Learner.to_fp16), first_gradient(lambda learn: learn)
+    assert (ours - exact).norm() < .01*exact.norm()

@@ -1,10 +1,11 @@
 "What works in plain fastai works with fastamp: files, buffers, loaders and the process"
-import gc, os, pickle, stat, subprocess, sys, threading, weakref
+import copy, gc, os, pickle, stat, subprocess, sys, threading, weakref
 from functools import partial
 from pathlib import Path
 
 import pytest
 from fastai.basics import OptimWrapper, event
+from fastai.data.load import DataLoader as FastaiLoader
 from fixtures.write import learner as small_learner
 from helpers import *
 from torch.utils.data import DataLoader, IterableDataset
@@ -207,11 +208,11 @@ def streams(source):
     class Counts(Sized):
         def __iter__(self): return (next(source) for _ in range(6))
     class Items(Yields, IterableDataset): pass
-    return [Same(), Yields(), Counts(), DataLoader(Items(), batch_size=None)]
+    return [Same(), Yields(), Counts(), DataLoader(Items(), batch_size=None), FastaiLoader(Items(), indexed=False)]
 
 
-@pytest.mark.parametrize('kind', range(4))
-@pytest.mark.parametrize('calls', [['check_amp'], ['to_fast'], ['bs_find', 'check_amp']], ids=' and '.join)
+@pytest.mark.parametrize('kind', range(5))
+@pytest.mark.parametrize('calls', [['check_amp'], ['check_amp', 'check_amp'], ['to_fast'], ['bs_find', 'check_amp']], ids=' and '.join)
 def test_a_dry_run_uses_up_no_stream(calls, kind):
     learn, seen = make(), []
     batches = learn.dls.train
@@ -221,3 +222,20 @@ def test_a_dry_run_uses_up_no_stream(calls, kind):
     learn.fit(1, cbs=at('before_batch', lambda o: seen.append(o.x)))
     assert_same(seen, [x for x, _ in batches])
     assert not is_stand_in(stream)
+
+
+def test_a_bad_batch_leaves_a_callbacks_teacher_finite(mode, device):
+    class Distil(Callback):
+        def before_fit(self): self.teacher = copy.deepcopy(self.model).requires_grad_(False)
+        def after_loss(self): self.learn.loss_grad = self.loss_grad + (self.pred - self.teacher(self.x)).square().mean()
+    learn = make(device=device, cbs=Distil()).to_fp16(amp_mode=mode)
+    spoil(learn, 2)
+    with caught(): learn.fit(1)
+    assert learn.amp_report().skipped == 1 and all(t.isfinite().all() for t in learn.distil.teacher.buffers())
+
+
+def test_a_view_that_cannot_run_again_names_the_layout():
+    learn = make(cnn, shape=(3, 6, 6)).to_channels_last('bf16')
+    outputs = []
+    learn.model[0].register_forward_hook(lambda m, args, out: outputs.insert(0, out))
+    with pytest.raises(RuntimeError, match='to_contiguous'): learn.fit(1, cbs=at('after_batch', lambda _: outputs[0].view(16, -1)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Probe']
 
-# %% ../../nbs/api/check/04_probe.ipynb #3385968d
+# %% ../../nbs/api/check/04_probe.ipynb #07468327
 import math, re, sys, traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable
@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from ..cast.fp32 import call_fp32
 from ..cast.policy import CastPolicy
+from ..optim.backward import mute_hooks
+from ..optim.gradients import graph_leaves, graph_nodes
 from ..utils.modes import AMPMode, is_16bit
 from ..utils.modules import is_stock, named_modules
 from ..utils.tensors import floats, map_tensors, tensors_in
@@ -135,7 +137,7 @@ class _Watcher(_Noting, TorchFunctionMode):
             if self.policy.keeps_loss: torch.set_autocast_enabled(self.policy.device.type, False)
         return out
 
-# %% ../../nbs/api/check/04_probe.ipynb #219fa6fc
+# %% ../../nbs/api/check/04_probe.ipynb #be618190
 class Probe(_Watcher):
     "Until `undo` closes, `model` runs uncompiled in `mode`, and is watched"
     def __init__(self,
@@ -180,7 +182,7 @@ class Probe(_Watcher):
         finally: self.watching = self.in_own_code = False
 
     def backward(self, scale:float) -> None:
-        "Watch the gradients of the loss times `scale`. The weights must have none yet, and each is dropped once it is measured."
+        "Watch the gradients of the loss times `scale`. No `.grad` and no weight's hook gets them."
         t, sizes = self.trace, dict[int, tuple[float, float]]()
         if self.loss is None or not self.loss.requires_grad: return
         def measure(p:Any) -> None:
@@ -188,7 +190,11 @@ class Probe(_Watcher):
             for g in floats(grad.coalesce().values() if grad is not None and grad.is_sparse else grad):
                 peak, norm = sizes.get(id(p), (0., 0.))
                 sizes[id(p)] = max(peak, Span.of(g).peak/scale), math.hypot(norm, g.norm())
-        for p in {p for weights in self.weights.values() for p in weights}: self.undo.enter(p.register_post_accumulate_grad_hook, measure)
+        measured = {p for weights in self.weights.values() for p in weights}
+        for p in {*measured, *graph_leaves(graph_nodes(self.loss))}:  # An input may be among them.
+            self.undo.set(p, 'grad', None)
+            mute_hooks(p, self.undo)
+        for p in measured: self.undo.enter(p.register_post_accumulate_grad_hook, measure)
         t.scale = scale
         with torch.autocast(self.policy.device.type, enabled=False), Undo() as undo:
             total = self.loss.mean().as_subclass(Tensor)*scale

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['bad_loss', 'bad_gradient', 'bad_prediction', 'many_skips', 'no_step', 'collapsed', 'keep_advice', 'fp32_advice',
            'unsafe', 'repaired', 'fell_back', 'still_in_fp32', 'unsafe_activations', 'spared_activations', 'unchecked',
-           'upcast_weights', 'lean_shortfall', 'left_channels_last', 'newer_format', 'damaged_state']
+           'upcast_weights', 'lean_shortfall', 'view_outside_a_batch', 'left_channels_last', 'newer_format',
+           'damaged_state']
 
 # %% ../../nbs/api/train/03_messages.ipynb #42a1daca
 from collections.abc import Iterable, Mapping
@@ -69,12 +70,16 @@ def unchecked(mode:AMPMode, error:str) -> str:
     return (f"The check could not run, so {mode} is unchecked for this model: {error} "
             "Call `learn.check_amp()` to see the error, or pass `check=False`.")
 
-# %% ../../nbs/api/train/03_messages.ipynb #4292b53b
+# %% ../../nbs/api/train/03_messages.ipynb #01682b18
 def upcast_weights() -> str:
     return ("The model's trainable weights were 16-bit, which would lose small updates, so they are now fp32. "
-            "The model still computes in the precision that you chose. To train in less memory, pass `lean=True`.")
+            "The model still computes in the precision that you chose. To train in less memory, pass `lean=True`. "
+            "Frozen weights stay as they were: if there are any, call the model inside `learn.amp_ctx()`, or after `learn.model.float()`.")
 
 def lean_shortfall(shortfall:str) -> str: return f"`lean` saves memory on {shortfall}."
+
+def view_outside_a_batch() -> str:
+    return "If the tensor is an activation that a hook kept, channels-last has reordered it. Use `.reshape`, or call `learn.to_contiguous()`."
 
 def left_channels_last() -> str:
     return ("The model or a callback calls `.view` on a tensor that channels-last reorders, so the model is back in the contiguous layout. "

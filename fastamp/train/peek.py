@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['is_bookkeeping', 'peek']
 
-# %% ../../nbs/api/train/05_peek.ipynb #20cb0a5b
+# %% ../../nbs/api/train/05_peek.ipynb #a360634f
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 import torch
 from torch.utils.data import IterableDataset
@@ -16,11 +16,11 @@ from fastai.learner import Metric
 from fastcore.foundation import L
 from fastcore.xtras import ReindexCollection
 from ..utils.classes import stand_in
-from ..utils.snapshot import Snapshot
+from ..utils.snapshot import Snapshot, rng_restorers
 from ..utils.tensors import tensors_in
 from ..utils.undo import Undo
 
-# %% ../../nbs/api/train/05_peek.ipynb #1f2c4ded
+# %% ../../nbs/api/train/05_peek.ipynb #630abc0c
 def is_bookkeeping(x:Any) -> bool:
     "Whether to look for state inside `x`, on the way from a learner, a logger or a loader. A long container there is data."
     if isinstance(x, (dict, list)): return len(x) < 5000
@@ -42,32 +42,40 @@ def _is_same(a:Any, b:Any) -> bool:
     if not a or [(t.shape, t.dtype) for t in a] != [(t.shape, t.dtype) for t in b]: return False
     return all(x is y or x.layout is torch.strided and torch.allclose(x, y, 0, 0, equal_nan=True) for x, y in zip(a, b))
 
-def _hand_out_first(dl:Any, batches:Iterator) -> None:
-    "Make the next iteration over `dl` take `batches`, as far as its length"
+def _hand_out_first(dl:Any, batches:Iterator, keep_open:list) -> None:
+    "Make the next iteration over `dl` take `batches`, as far as its length. Until then, hold `keep_open`."
     own = type(dl)
     def __iter__(self:Any) -> Iterator:
         self.__class__ = own
-        return islice(batches, len(self) if hasattr(own, '__len__') else None)
-    with suppress(TypeError): dl.__class__ = stand_in(own, __iter__=__iter__)  # A bare generator has no class of its own to change.
+        return islice(_holding(batches, keep_open), len(self) if hasattr(own, '__len__') else None)
+    with suppress(TypeError):  # A bare generator has no class of its own to change.
+        dl.__class__ = stand_in(own, __iter__=__iter__, _hands_out_first=True)
+
+def _holding(batches:Iterator, keep_open:list) -> Iterator:
+    "`batches`, while holding `keep_open`. A generator that is dropped closes the stream that it yields from."
+    return (batch for batch, _ in zip(batches, repeat(keep_open)))
+
+def _until_it_fails(batches:Iterator) -> Iterator:
+    with suppress(Exception): yield from batches  # A stream that has run out may say so in any way.
 
 def peek(dl:Any, undo:Undo, device:torch.device) -> Iterator:
     "Iterate over `dl`. Once `undo` closes, it gives the same batches as if that had not happened."
+    undo += rng_restorers(device)
+    is_stream = hasattr(type(dl), '_hands_out_first')
     before = Snapshot([], device)
     before.add([getattr(part, '__dict__', None) for part in _with_inner(dl)], is_bookkeeping)
-    undo.append(before.restore)
     batches, read = iter(dl), list[Any]()
-    if _is_indexed(dl): return batches
     def give_back() -> None:
-        if not read: return
+        if is_stream: return _hand_out_first(dl, chain(read, batches), [])
+        attributes = [*getattr(dl, '__dict__', {}).values()]  # fastai's loader keeps its dataset's iterator among them.
         before.restore()
-        again, first = iter(list[Any]()), []
-        with suppress(Exception):  # A stream that has run out may say so in any way.
-            again = iter(dl)
-            first = [*islice(again, 1)]
-        if first and _is_same(first[0], read[0]): return
-        # Both iterators are kept: one may hold more batches, and closing a generator closes the stream that it yields from.
-        _hand_out_first(dl, chain(read, first, batches, again))
+        if not read: return
+        again = _until_it_fails(chain.from_iterable([dl]))
+        first = [*islice(again, 1)]
+        if first and _is_same(first[0], read[0]): return before.restore()
+        _hand_out_first(dl, chain(read, first, batches, again), attributes)  # Either iterator may have read ahead.
     undo.append(give_back)
+    if _is_indexed(dl): return batches
     def keep(batch:Any) -> Any:
         read.append(batch)
         return batch

@@ -80,7 +80,7 @@ class Saved:
         if any(t.isnan().any() for t in now.tensors if id(t) not in known and holds_state(t.detach())): return True
         return any(part.gained_nan() for part in (*self.parts, *(SavedPart(memory, values=copy) for memory, copy in self.copies)))
 
-# %% ../../nbs/api/utils/12_rollback.ipynb #52f12b5c
+# %% ../../nbs/api/utils/12_rollback.ipynb #f3a65843
 class Rollback:
     "Saves what a forward pass may write to"
     def __init__(self) -> None:
@@ -89,13 +89,14 @@ class Rollback:
 
     def plan(self,
         owners:list, # The modules of the model, and whatever computes the loss
-        holders:Sequence=(), # Other objects, of which only the tensors count
+        holders:Sequence=(), # Other objects, of which only the tensors and their modules' buffers count
         is_opaque:bool=False # Is a part of the model compiled, scripted or run in other threads?
     ) -> None:
         modules = [m for m in owners if isinstance(m, nn.Module)]
         self.is_opaque, self.is_first_batch = is_opaque, True
         self.custom = [o for o in owners if not _runs_stock_code(o)]
-        self.buffers = [m._buffers for m in modules if m._buffers]
+        held = [m for o in holders for x in vars(o).values() if isinstance(x, nn.Module) for m in x.modules()]  # Such as a teacher
+        self.buffers = [m._buffers for m in dict.fromkeys(modules + held) if m._buffers]
         self.holders = [vars(o) for o in holders]
         self.holders += [m._parameters for m in self.custom if isinstance(m, nn.Module) and type(m._parameters) is dict and m._parameters]
         runs_users_code = self.custom or any(m._forward_hooks or m._forward_pre_hooks for m in modules)
