@@ -291,10 +291,11 @@ def test_the_check_calls_no_weights_hook(kind):
 
 def test_the_check_leaves_no_gradient_in_an_input(device):
     def first_gradient(prepare):
-        grads = []
-        def needs_grad(learn): learn.xb = learn.xb[0].clone().requires_grad_(),
-        cbs = [at('before_batch', needs_grad), at('after_backward', lambda learn: grads.append(learn.xb[0].grad))]
-        prepare(new(target=large, lr=1e-4, device=device, cbs=cbs)).fit(1)
-        return grads[0]
+        inputs = []
+        def needs_grad(learn):
+            inputs.append(learn.x.clone().requires_grad_())
+            learn.xb = inputs[-1],
+        prepare(new(target=large, lr=1e-4, device=device, cbs=at('before_batch', needs_grad))).fit(1)
+        return inputs[0].grad
     ours, exact = first_gradient(Learner.to_fp16), first_gradient(lambda learn: learn)
     assert (ours - exact).norm() < .01*exact.norm()
