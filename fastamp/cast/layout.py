@@ -47,12 +47,12 @@ def _convolve(convolve:Any, x:Tensor, weight:Tensor, bias:Tensor|None) -> Tensor
     "`convolve(x, weight, bias)`, with a channels-last result"
     if x.ndim != weight.ndim or not _has_layouts(x): return convolve(x, weight, bias)  # One image may come with no batch around it.
     layout, device_type = _FORMATS[x.ndim], x.device.type
-    if weight.is_contiguous(memory_format=layout): return convolve(_channels_last(x), weight, bias)
+    if weight.is_contiguous(memory_format=layout): return convolve(x.to(memory_format=layout), weight, bias)
     if x.is_cpu and weight.numel() > x.numel(): return _channels_last(convolve(x.contiguous(), weight, bias))
     casts = torch.is_autocast_enabled(device_type) and weight.dtype is not torch.float64
     if type(weight) in (Tensor, nn.Parameter) and casts:  # `lean` holds a 16-bit weight of its own.
         weight = weight.to(torch.get_autocast_dtype(device_type), memory_format=layout)
-    return convolve(_channels_last(x), weight, bias)
+    return convolve(x.to(memory_format=layout), weight, bias)
 
 def _call_converted(forward:Any, convert:Any, /, *args:Any, **kwargs:Any) -> Any: return forward(*map(convert, args), **kwargs)
 

@@ -73,7 +73,8 @@ def _lined_up(p:Tensor, grad:Tensor, state:dict, averages:tuple[str, ...]) -> bo
     if type(p) is not nn.Parameter or p.dtype is not torch.float32 or grad.layout is not torch.strided: return False
     if not is_dense(p): return False
     stride, device = p.stride(), p.device
-    if grad.stride() != stride: p.grad = like(grad, p)
+    both_contiguous = p.is_contiguous() and grad.is_contiguous()  # Their strides may still differ where a size is 1.
+    if not both_contiguous: p.grad = like(grad, p)
     for k in averages:
         if (t := state.get(k)) is None: state[k] = torch.zeros_like(p.data)
         elif t.shape != p.shape: return False
