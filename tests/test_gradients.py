@@ -104,6 +104,27 @@ def test_inputs_and_predictions_get_true_gradients():
     torch.testing.assert_close(seen(Learner.to_fp16), seen(noop), rtol=.01, atol=.02)
 
 
+@pytest.mark.parametrize('way', ['retain_grad', 'hook'])
+@pytest.mark.parametrize('loss_size', [1e-7, 300])
+def test_an_activations_gradient_can_be_read(way, loss_size, device):
+    "The small loss gives gradients that fp16 cannot hold, and the large one overflows the first scale."
+    def seen(prepare):
+        latest, found = {}, []
+        def loss(p, y): return loss_size*nn.functional.mse_loss(p, y)
+        def unscale(grad): latest['grad'] = grad.float()/(learn.scaler.get_scale() if vars(learn).get('scaler') else 1)
+        def track(module, x, y):
+            if not y.requires_grad: return
+            latest['activation'] = y
+            y.retain_grad() if way == 'retain_grad' else y.register_hook(unscale)
+        def read(_): found.append(latest['activation'].grad if way == 'retain_grad' else latest['grad'])
+        learn = prepare(new(n=2, loss=loss, lr=1e-6, device=device, cbs=at('after_backward', read)))
+        learn.model[1].register_forward_hook(track)
+        learn.fit(1)
+        return torch.stack(found)/loss_size
+    ours, exact = seen(Learner.to_fp16), seen(noop)
+    assert ours.dtype is torch.float32 and (ours - exact).norm() < .02*exact.norm()
+
+
 def test_torchs_recipe_for_a_gradient_penalty():
     def add_penalty(learn):
         scaler = vars(learn).get('scaler') or torch.amp.GradScaler('cpu', enabled=False)

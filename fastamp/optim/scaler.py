@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
-from .backward import ScaledBackward
+from .backward import ScaledBackward, track_retained_grads
 from .gradients import free_graph, grad_norms, norms_of, read_loss_and_norm
 from ..utils.hardware import out_of_memory
 from ..utils.ranks import Ranks
@@ -112,6 +112,7 @@ class LossScaler(GradScaler):
         undo.append(self._forget_batch)
         undo.set(self, 'hides_scale', True)
         self.is_watched = is_watched
+        if self.is_enabled(): track_retained_grads()
         # Code that is compiled now must allow a second backward pass, which an entry in torch's cache from another run may not.
         if self.is_searching(): undo.set(torch.compiler.config, 'cache_key_tag', f'{torch.compiler.config.cache_key_tag}fastamp')
 
@@ -120,7 +121,6 @@ class LossScaler(GradScaler):
     def _forget_batch(self) -> None:
         self.is_watched = False
         self.other_weights: list[Tensor] = []  # Those outside the model that this batch has given a gradient
-        self.retaining: list[Tensor] = []  # Activations with `retain_grad`
         self.kept_graph = self.search_failed = False
         self._stepped_norms: list[float] = []  # From a callback's calls to `step`
 
@@ -181,12 +181,12 @@ class LossScaler(GradScaler):
 
     def backward(self, loss:Tensor, gradient:Tensor|None=None, **options:Any) -> None:
         "Do what `loss.backward(gradient, **options)` does, under the loss scale"
-        passes = ScaledBackward(loss, [*self.weights, *self.retaining], gradient, **options)
+        passes = ScaledBackward(loss, self.weights, gradient, **options)
         self.other_weights += passes.others
         repeated = False
         try:
             if self.is_searching() and not options.get('create_graph'): repeated = self._search(passes)
-            else: passes.run(self.loss_scale)
+            else: self._run(passes)
         except Exception:
             passes.deliver(run_hooks=True)  # The batch may run again, and keep the gradients that were finished.
             raise
@@ -195,6 +195,11 @@ class LossScaler(GradScaler):
         if self.ranks.size > 1 and (repeated or passes.hooked):  # DDP averages only what the first pass adds to `.grad`.
             late = set(passes.weights if repeated else passes.hooked)
             self.ranks.average_gradients([p for p in self.weights if p in late])
+
+    def _run(self, passes:ScaledBackward, keep_graph:bool=False) -> None:
+        with Undo() as undo:
+            undo.set(self, 'hides_scale', False)  # An activation's hook may divide by it.
+            passes.run(self.loss_scale, keep_graph)
 
     def _note_pass(self, norms:list[Tensor]) -> None:
         if norms: self._untested = torch.stack(self.with_untested(norms)).sum()*0
@@ -233,7 +238,7 @@ class LossScaler(GradScaler):
             tries += 1
             self._lower(loss, tries)
             passes.reset()
-            try: passes.run(self.loss_scale, keep_graph=True)
+            try: self._run(passes, keep_graph=True)
             except Exception:  # Some custom functions can run only once.
                 self._note_pass([torch.tensor(math.inf)])
                 return self.state.update(before)
@@ -247,14 +252,14 @@ class LossScaler(GradScaler):
         try:
             passes.save_earlier()
             saved = self.kept_graph = True
-            passes.run(self.loss_scale, keep_graph=True)
+            self._run(passes, keep_graph=True)
             return True
         except RuntimeError as e:
             no_room = out_of_memory(e) and self.ranks.size == 1
             if not (no_room or 'donated buffers' in str(e)): raise  # Compiled code may reuse the memory of what it saved.
         if saved: passes.reset()
         passes.earlier = {}
-        passes.run(self.loss_scale)
+        self._run(passes)
         return False
 
     def _read(self, passes:ScaledBackward) -> tuple[float, float]:
@@ -273,7 +278,7 @@ class LossScaler(GradScaler):
     # `GradScaler`'s methods, which callbacks written for fastai's fp16 call
 
     def get_scale(self) -> float:
-        "The loss scale. From the start of a training batch until its step it is 1, the factor that `.grad` carries, since callbacks divide by it."
+        "The loss scale. Until a training batch's step it is the factor that gradients carry, since callbacks divide by it: 1, except inside the backward pass."
         return 1. if self.hides_scale else self.loss_scale
 
     def scale(self, outputs:Any) -> Any:

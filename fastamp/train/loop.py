@@ -197,9 +197,7 @@ class BatchGuard(Plugin):
         if batch.phase is Phase.WAITING: return run()
         fit.zeros.release_unused()
         batch.grad_versions = {p: p.grad._version for p in fit.params if p.grad is not None}
-        if fit.scaler.is_enabled():
-            learn.loss_grad = fit.scaler.scale(learn.loss_grad)  # A later callback may have put another loss in its place.
-            fit.scaler.retaining = [t for t in tensors_in(learn.pred) if t.retains_grad]
+        learn.loss_grad = fit.scaler.scale(learn.loss_grad)  # A later callback may have put another loss in its place.
         with Undo() as undo:
             fit.lean.start_backward(undo, fit.state.accumulated)
             run()
