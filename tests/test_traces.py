@@ -64,16 +64,16 @@ def holding(where):
 
 
 @pytest.mark.parametrize('where', ['model', 'loss', 'callback'])
-@pytest.mark.parametrize('trial', [lambda o: o.to_bf16(), lambda o: o.check_amp(verbose=False), lambda o: o.bs_find(2**22),
-                                   lambda o: o.to_fast(budget=.3, compile=False, verbose=False).remove_cb(o.tuned).to_bf16(check=False)],
-                         ids=['check', 'check_amp', 'bs_find', 'to_fast'])
-def test_a_trial_leaves_no_trace(where, trial):
+@pytest.mark.parametrize('dry_run', [lambda o: o.to_bf16(), lambda o: o.check_amp(verbose=False), lambda o: o.bs_find(2**22),
+                                     lambda o: o.to_fast(budget=.3, compile=False, verbose=False).remove_cb(o.tuned).to_bf16(check=False)],
+                           ids=['check', 'check_amp', 'bs_find', 'to_fast'])
+def test_a_dry_run_leaves_no_trace(where, dry_run):
     def trained(action):
         learn, holder = holding(where)
         with caught(): action(learn.to_bf16(check=False))
         learn.fit(1)
         return state(learn), state_in(holder)
-    assert_same(trained(trial), trained(noop))
+    assert_same(trained(dry_run), trained(noop))
 
 
 @pytest.mark.parametrize('i', [0, 2])

@@ -31,7 +31,7 @@ def track_retained_grads() -> None:
     def retain_grad(self:Tensor) -> None:
         original(self)
         if not self.is_leaf: _retaining[self] = None
-    Tensor.retain_grad = retain_grad  # type: ignore[method-assign]
+    Tensor.retain_grad = retain_grad  # type: ignore[method-assign, assignment]
 
 def _multiply_grads(weights:list[Tensor], factor:float) -> None:
     alike: dict[tuple, list[Tensor]] = {}
