@@ -205,9 +205,9 @@ class Weights:
 
     def open(self, p:Tensor, may_write:bool) -> Tensor:
         "The twin of `p`. A loop over all the weights holds only a few at a time."
-        if self.in_forward and not isinstance(form_of(p), Whole):
-            if is_frozen := not isinstance(form_of(p), Split): self.give(p, Whole, form_of(p).narrow)  # It would come from the host at every step.
-            if may_write or not is_frozen: self.in_forward(p)
+        if self.in_forward:
+            if type(form_of(p)) is Form: self.give(p, Whole, form_of(p).narrow)  # It would come from the host at every step.
+            if may_write or isinstance(form_of(p), Split): self.in_forward(p)
         twin = form_of(p).open()
         self.opened.append(p)
         if len(self.opened) > 4 and (form := form_of(old := self.opened.popleft())) and not form.is_held(): settled(old)
