@@ -20,10 +20,13 @@ from .cast.layout import contiguous, has_channels_last_weights, is_view_error, l
 from .optim.strides import match_state
 from .precision import MixedPrecision, present_options, set_precision
 from .train import messages
-from .train.loop import sync_guard
+from .train.loop import guard_of, sync_guard
 from .train.plugin import Plugin, precision_of
+from .train.repairs import Repairs
+from .train.state import state_of
 from .utils.display import warn
 from .utils.modes import AMPMode
+from .utils.modules import LAYOUT
 from .utils.undo import Undo
 
 # %% ../nbs/api/layout.ipynb #80503eda
@@ -53,6 +56,7 @@ class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
 
     def _added(self, learn:Learner) -> None:
         sync_guard(learn, needed=True)
+        state_of(learn).check_soon()
         if self._precision: learn.add_cb(self._precision)
 
     def _removed(self, learn:Learner) -> None:
@@ -102,11 +106,18 @@ class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
     # What the loop, the check and `amp_ctx` call
 
     @property
-    def _in_use(self) -> bool: return bool(self._modules_found) and not self._gave_up
+    def _is_off(self) -> bool:
+        "Has a `.view` failed, or has the check found that the layout changes the result?"
+        guard = guard_of(self.learn)
+        if self._gave_up or guard is None: return self._gave_up
+        return LAYOUT in (guard._open_fit.policy.off if guard._open_fit else Repairs(self.learn, guard._options()).off())
+
+    @property
+    def _in_use(self) -> bool: return bool(self._modules_found) and not self._is_off
 
     def _install(self, undo:Undo, modules:list|None=None) -> None:
         "Use the layout until `undo` closes, in whichever thread"
-        if self._gave_up: return
+        if self._is_off: return
         undo.share((id(self.learn.model), 'layout'), partial(use_channels_last, modules=modules or self._modules_found))
 
     def _backs_out(self, error:BaseException) -> bool:

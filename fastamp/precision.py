@@ -15,7 +15,6 @@ import fastai.callback.fp16 as fastai_fp16
 from fastai.learner import Learner
 from fastcore.basics import noop, patch
 from fastcore.meta import delegates
-from .check.compare import is_layer
 from .lean.memory import lean_parts
 from .optim.scaler import scaler_options
 from .train.batch import Batch
@@ -26,7 +25,7 @@ from .train.options import Options
 from .train.plugin import PRECISIONS, precision_of
 from .utils.display import warn
 from .utils.modes import AMPMode
-from .utils.modules import is_inside, named_modules, patterns, resolve, unwrap
+from .utils.modules import is_inside, is_layer, named_modules, patterns, resolve, unwrap
 from .utils.undo import Undo
 
 # %% ../nbs/api/precision.ipynb #428ed1cc
@@ -80,7 +79,7 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
         autocast_kwargs:dict|None=None, # For `torch.autocast`: `cache_enabled` or `enabled`
         fused:bool=True, # Run fastai's Adam and SGD as fused kernels
         keep_fp32:Any=None, # Modules to run in fp32: a module, a module class, a name, a glob, or a list of them
-        check:bool|str=True, # Check the first batch and a few later ones, and repair faults; 'raise' raises in place of a repair
+        check:bool|str=True, # Compare the first batch and some later ones with fp32, and repair faults; 'raise' raises in place of a repair
         log:bool=False, # Add the loss scale and the skipped steps to the table of epochs
         lean:bool|str|list[str]=False, # Train in less memory: `True`, or some of 'weights', 'optimizer' and 'activations'
         init_scale:float|None=None, # The first loss scale. This and the next three are `GradScaler`'s.

@@ -118,5 +118,11 @@ def _bce(below:Callable, p:Tensor, y:Tensor, *args:Any) -> Tensor:
     loss, poison = below(p.nan_to_num(0, 0, 0), y.nan_to_num(0, 0, 0), *args), p*0 + y*0
     return loss.add_(poison.view_as(loss) if loss.numel() == poison.numel() else poison.sum())
 
+def _uniform(below:Callable, t:Tensor, low:float=0., high:float=1., **kwargs:Any) -> Tensor:
+    if t.dtype not in _16_BIT or not t.is_cpu or low == high: return below(t, low, high, **kwargs)
+    below_high = torch.nextafter(t.new_tensor(high), t.new_tensor(low))  # Rounding could reach `high`.
+    return t.copy_(below(torch.empty_like(t, dtype=torch.float32), low, high, **kwargs)).clamp_max_(below_high)
+
 _RECURRENT = [f'{cell}.{form}' for cell in ('lstm', 'gru', 'rnn_tanh', 'rnn_relu') for form in ('input', 'data')]
-guarded = Switch({('binary_cross_entropy', 'BackendSelect'): _bce} | {(name, 'AutocastCUDA'): _recurrent for name in _RECURRENT})
+guarded = Switch({('binary_cross_entropy', 'BackendSelect'): _bce, ('uniform_', 'BackendSelect'): _uniform}
+                 | {(name, 'AutocastCUDA'): _recurrent for name in _RECURRENT})

@@ -6,34 +6,33 @@
 __all__ = ['AMPCheck']
 
 # %% ../../nbs/api/tools/02_check.ipynb #10d0d761
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
+from fastai.callback.core import Callback, CancelBatchException
 from fastai.learner import Learner
 from fastcore.basics import patch
-from ..utils.display import Table
-from ..utils.hardware import device_name, model_device, require
+from ..check.outcomes import FIGURES, in_words
+from ..check.plots import Layer, plot_layers, watch_layers
+from ..check.verdict import Verdict
+from ..optim.backward import mute_hooks
+from ..precision import MixedPrecision, present_options
+from .tuned import keep_autotuning_open, set_cuda_flags
+from ..train import messages
+from ..train.changes import follow_model
+from ..train.dryrun import DryRun, all_params, has_targets, play_batch, protect_hooks, snapshot_learner
+from ..train.options import Options
+from ..train.plugin import is_distributed, precision_of
+from ..train.repairs import Repairs
+from ..train.state import state_of, work_on_a_copy
+from ..utils.display import Table, muted, one_line
+from ..utils.hardware import device_name, model_device
 from ..utils.modes import AMPMode
 from ..utils.modules import label
 from ..utils.ranks import Ranks
 from ..utils.tensors import count_items
 from ..utils.undo import Undo, tidy
-from ..check.exam import Verdict
-from ..check.fidelity import Agreement, in_words
-from ..check.plots import plot_layers
-from ..check.rules import batches_to_pool
-from ..cast.layout import is_view_error
-from ..layout import ChannelsLast
-from ..precision import MixedPrecision, present_options
-from .tuned import keep_autotuning_open, set_cuda_flags
-from ..train.changes import review_changes
-from ..train.dryrun import DryRun, has_targets, play_batch, protect_hooks
-from ..train.fit import upcast_trainable
-from ..train.options import Options
-from ..train.plugin import is_distributed, precision_of
-from ..train.repairs import Repairs
 
 # %% ../../nbs/api/tools/02_check.ipynb #16acd1c5
 _KINDS = dict(overflow='overflow', kernel='wrong kernel', gradient='gradient', coarse='too coarse', unsupported='unsupported', fp32='also in fp32',
@@ -41,31 +40,30 @@ _KINDS = dict(overflow='overflow', kernel='wrong kernel', gradient='gradient', c
 
 def _notes(verdict:Verdict, repairs:Repairs) -> Iterator[str]:
     "The sentences below the table of findings"
-    found, kept = verdict.findings, [*repairs.named()]
+    found, kept = verdict.findings, [label(name, repairs.learn.model) for name in repairs.named()]
     if len(found) > 8: yield f'And {len(found) - 8} more, in `findings`.'
-    if verdict.keep_fp32:
-        yield repairs.advice(verdict) + (' fastamp does so by itself on the first batch.' if repairs.options.check is True else '')
-    elif verdict.needs_fp32: yield f'No repair makes {verdict.mode} safe. {repairs.advice(verdict)}'
+    if verdict.fallback: yield f'No repair makes {repairs.mode} safe. {repairs.advice(verdict)}'
+    elif verdict.repairs: yield repairs.advice(verdict) + (' A fit repairs this by itself.' if repairs.options.check is True else '')
     elif found: yield 'The precision is not to blame. Mend the data or the model, and check again.'
-    elif len(kept) > 4: yield f"With these in fp32: {', '.join(kept[:4])} and {len(kept) - 4} more."
-    elif kept: yield f"With these in fp32: {', '.join(kept)}."
-    if verdict.spared: yield f"These save their activations in 16 bits, since 8 would spoil their gradients: {', '.join(map(label, verdict.spared))}."
+    elif kept: yield f"With {messages.listed(kept)} in fp32."
+    spared = [label(name, repairs.learn.model) for name in verdict.spared]
+    if spared: yield f"These save their activations in 16 bits, since 8 would spoil their gradients: {', '.join(spared)}."
     if verdict.agreement: yield f"{'With that, against' if found else 'Against'} fp32: {in_words(verdict.agreement)}."
 
 def _headline(verdict:Verdict) -> str:
     if not verdict.findings: return 'safe'
-    return 'not safe as it stands' if verdict.keep_fp32 or verdict.needs_fp32 else 'cannot be judged'
+    return 'not safe as it stands' if verdict.repairs else 'cannot be judged'
 
 class AMPCheck:
     "The result of `check_amp`. It is truthy if the mode is safe as the learner stands."
-    def __init__(self, verdict:Verdict, repairs:Repairs):
-        self.amp_mode, self.findings, self.spared = verdict.mode, verdict.findings, verdict.spared
+    def __init__(self, verdict:Verdict, repairs:Repairs, layers:dict[str, Layer]):
+        self.amp_mode, self.findings, self.spared = repairs.mode, verdict.findings, verdict.spared
         self.keep_fp32 = repairs.made() | verdict.keep_fp32
-        self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(verdict.agreement.get, Agreement.__annotations__)
-        self._verdict = verdict
-        title = f"{verdict.mode} on {device_name(model_device(repairs.learn.model))}: {_headline(verdict)}"
+        self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(verdict.agreement.get, FIGURES)
+        self._layers, self._errors = layers, verdict.errors
+        title = f"{repairs.mode} on {device_name(model_device(repairs.learn.model))}: {_headline(verdict)}"
         rows = [[_KINDS[f.kind], f.module or '', f.reason.replace('`', "'")] for f in verdict.findings[:8]]
-        self._table = Table(title, ['problem', 'module', 'detail'], rows, [*_notes(verdict, repairs)])
+        self._table = Table(title, ['problem', 'repair', 'detail'], rows, [*_notes(verdict, repairs)])
 
     def __bool__(self) -> bool: return not self.findings
     def __repr__(self) -> str: return repr(self._table)
@@ -73,7 +71,7 @@ class AMPCheck:
 
     def plot(self) -> Any:
         "Plot each layer's error (bf16) or range (fp16), and its gradient. Returns the two axes."
-        return plot_layers(self._verdict, {f.module for f in self.findings} | set(self.keep_fp32))
+        return plot_layers(self.amp_mode, self._layers, self._errors, {f.module for f in self.findings} | set(self.keep_fp32))
 
 # %% ../../nbs/api/tools/02_check.ipynb #99a8c5cf
 def repairs_for(learn:Learner, mode:AMPMode) -> Repairs:
@@ -81,32 +79,54 @@ def repairs_for(learn:Learner, mode:AMPMode) -> Repairs:
     cb = precision_of(learn)
     return Repairs(learn, replace(cb._options(), mode=mode) if isinstance(cb, MixedPrecision) else Options(mode, casts=True, check=True))
 
+class _NoStep(Callback):
+    order = MixedPrecision.order + 1
+    def before_step(self) -> None: raise CancelBatchException()
+
+def _run_checked(dry:DryRun, mode:AMPMode, batch:Any, stage:str, with_loss:bool, undo:Undo) -> Verdict:
+    learn, repairs = dry.learn, repairs_for(dry.learn, mode)
+    precision = MixedPrecision(mode, keep_fp32=repairs.asked(), fused=False, lean=['activations'] if repairs.quantizes else False)
+    work_on_a_copy(learn, undo)
+    repairs.note(checked=None, fallback=None, spared={}, repairs=repairs.made() | repairs.off())
+    state_of(learn).data['scaler'].clear()
+    snapshot_learner(learn, undo, dry.device, all_params(learn))
+    for p in all_params(learn): mute_hooks(p, undo)
+    def one_batch() -> None:
+        if not with_loss: learn.yb = ()
+        learn._do_one_batch()
+    def until_it_passes() -> Verdict:
+        checker, revision = precision._fit.checker, None
+        while revision != checker.revision:  # A batch whose step was skipped is repaired afterwards, and gets no second attempt.
+            revision = checker.revision
+            play_batch(learn, batch, one_batch)
+            if checker.found.agreement and not precision.skipped: break
+        if checker.error: raise checker.error
+        return checker.found
+    return dry.play(until_it_passes, [precision, _NoStep()], stage)
+
 def examine(
     dry:DryRun,
-    repairs:Repairs,
+    mode:AMPMode,
     batch:Any,
     ranks:Ranks,
-    more:Sequence=(), # Further batches, from which a small one borrows targets
     stage:str='train', # Or 'validate', for the forward pass alone in evaluation mode
     with_loss:bool=True
 ) -> Verdict:
-    "Check `batch` as the learner's callbacks hand it to the model"
-    learn, verdicts = dry.learn, []
-    require(dry.device, repairs.mode)
-    def work() -> None:
-        if not with_loss: learn.yb = ()
-        earlier = [other[-len(learn.yb):] for other in more[:batches_to_pool(learn.yb)]]
-        verdicts.append(repairs.examine(ranks, gradients=stage == 'train', all_cbs=True, earlier=earlier))
-    if stage == 'train' and 'weights' not in repairs.options.lean: upcast_trainable(learn)  # As the fit would
+    "What a fit's check finds in `batch`, on any of `ranks`"
+    verdict, error = Verdict(), None
     dry.find_handlers(batch, stage, with_loss)
-    try: dry.play(partial(play_batch, learn, batch, work), stage=stage)
-    except RuntimeError as error:
-        if not (is_view_error(error) and dry.leave_out(ChannelsLast)): raise
-        dry.play(partial(play_batch, learn, batch, work), stage=stage)  # The fit would back out of channels-last too.
-    if not verdicts: raise RuntimeError("A callback cancelled the first training batch, so there was nothing to check. Remove it for this call.")
-    return verdicts[0]
+    try:
+        with muted(), Undo() as undo: verdict = _run_checked(dry, mode, batch, stage, with_loss, undo)
+    except Exception as e: error = e
+    failed = next(filter(None, ranks.gather(error and one_line(error))), None)
+    if failed: raise error or RuntimeError(f"The check failed on another rank. {failed}")
+    if not (verdict.findings or verdict.agreement):
+        raise RuntimeError("A callback cancelled the first training batch, so there was nothing to check. Remove it for this call.")
+    return (Verdict([verdict.also_in_fp32]) if verdict.also_in_fp32 else verdict).shared(ranks)
 
 # %% ../../nbs/api/tools/02_check.ipynb #387b9cf6
+def _loss_scale(learn:Learner) -> float: return learn.scaler.loss_scale
+
 @patch
 @tidy
 def check_amp(self:Learner,
@@ -115,22 +135,20 @@ def check_amp(self:Learner,
     dl:Any=None # A data loader or a list of batches, with or without targets. By default the training loader.
 ) -> AMPCheck:
     "Run one batch in 16 bits, and say what goes wrong. It leaves no trace."
-    repairs = repairs_for(self, AMPMode(present_options(self).get('amp_mode', 'fp16') if amp_mode is None else amp_mode))
+    mode = AMPMode(present_options(self).get('amp_mode', 'fp16') if amp_mode is None else amp_mode)
     with Undo() as undo:
-        dry = DryRun(self, undo)
-        set_cuda_flags(undo, None, 'tuned' in vars(self) and self.tuned.autotune)
+        dry, tuned = DryRun(self, undo), vars(self).get('tuned')
+        if tuned: set_cuda_flags(undo, tuned.tf32, tuned.autotune)
         keep_autotuning_open(undo)
-        review_changes(self, training=False)
+        follow_model(self)
+        if dl is not None: protect_hooks(self.model, undo)
         ranks = Ranks.world() if is_distributed(self) else Ranks()
-        batches = dry.batches(17) if dl is None else dry.given_batches(dl, 17)
-        first = next(batches)
-        more = [*islice(batches, batches_to_pool(self.yb) if has_targets(self, first) else 0)]
-        if dl is None: verdict = examine(dry, repairs, first, ranks, more)
-        else:
-            protect_hooks(self.model, undo)
-            verdict = examine(dry, repairs, first, ranks, more, 'validate')
-            cannot_train = ranks.any(not has_targets(self, first) or count_items(first) < 2)
-            if len(self.dls.train) and not (verdict.findings or cannot_train): verdict = examine(dry, repairs, first, ranks, more)
-        result = AMPCheck(verdict, repairs)
+        batch = next(dry.batches(1) if dl is None else dry.given_batches(dl, 1))
+        layers = watch_layers(self.model, partial(_loss_scale, self), undo)
+        verdict = examine(dry, mode, batch, ranks, 'train' if dl is None else 'validate')
+        if dl is not None and len(self.dls.train) and not verdict.findings:
+            cannot_train = ranks.any(not has_targets(self, batch) or count_items(batch) < 2)
+            if not cannot_train: verdict = examine(dry, mode, batch, ranks)
+        result = AMPCheck(verdict, repairs_for(self, mode), layers)
     if verbose: result._table.show()
     return result

@@ -19,7 +19,7 @@ from ..cast.fp32 import SafeBCE
 from ..cast.layout import is_view_error, layout_modules
 from ..cast.policy import CastPolicy
 from .tuned import set_cuda_flags
-from ..train.changes import review_changes
+from ..train.changes import follow_model
 from ..train.loop import guard_of
 from ..train.plugin import layout_of, precision_of
 from ..train.repairs import Repairs
@@ -41,11 +41,11 @@ def _policy(learn:Learner) -> CastPolicy|None:
     if guard:
         options = guard._options()
         if options.mode: require(device, options.mode)
-        if options.check: review_changes(learn, training=False)
+        if options.check: follow_model(learn)
         policy = Repairs(learn, options).policy()
     elif isinstance(precision, fastai_fp16.MixedPrecision) and device.type == 'cuda': policy = CastPolicy(learn.model, AMPMode(precision.amp_mode))
     else: return None
-    return replace(policy, autocast_kwargs={'cache_enabled': False, **policy.autocast_kwargs}) if policy.casts else None
+    return replace(policy, autocast_kwargs={'cache_enabled': False, **policy.autocast_kwargs}) if policy.casts or policy.off else None
 
 # %% ../../nbs/api/tools/09_context.ipynb #db11d614
 @patch
@@ -53,7 +53,7 @@ def _policy(learn:Learner) -> CastPolicy|None:
 def amp_ctx(self:Learner) -> Iterator[None]:
     "A context in which `learn.model` runs in the learner's mode and layout, with its kernels and its fp32 layers"
     layout, tuned, policy = layout_of(self), vars(self).get('tuned'), _policy(self)
-    is_last = layout and not layout._gave_up
+    is_last = layout and not layout._is_off
     with Undo() as undo:
         if is_last: layout._install(undo, layout_modules(self.model))
         if tuned: undo.share((tuned.tf32, tuned.autotune), partial(set_cuda_flags, tf32=tuned.tf32, autotune=tuned.autotune))

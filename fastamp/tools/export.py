@@ -7,7 +7,6 @@ __all__ = ['HalfExport']
 
 # %% ../../nbs/api/tools/10_export.ipynb #7931ab3c
 import math
-from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 import numpy as np, torch
@@ -22,8 +21,7 @@ from ..utils.modules import LOSS, is_inside, label, named_modules, resolve
 from ..utils.ranks import Ranks
 from ..utils.tensors import count_items, floats, tensors_in
 from ..utils.undo import Undo, tidy
-from ..check.fidelity import answers, count_changed
-from ..check.trace import sample
+from ..check.outcomes import answers, column_errors, column_spreads, count_changed, predictions_in, tables, target_for
 from ..train.checkpoint import store_as
 from ..train.dryrun import DryRun, protect_hooks
 from ..train.state import state_of
@@ -41,45 +39,44 @@ def _to_halve(learn:Learner, kept:list[str]) -> dict[Tensor, torch.dtype]:
             if type(p) in (nn.Parameter, Compact) and p.dtype is torch.float32 and p.ndim > 1 and id(p) not in whole}
 
 # %% ../../nbs/api/tools/10_export.ipynb #93ea6b9c
-def _columns(pred:Tensor, targets:Any) -> Sequence[Tensor]:
-    "A regression's columns may differ in scale, so each is judged alone"
-    are_labels = any(not y.is_floating_point() or bool(((y == 0) | (y == 1)).all()) for y in tensors_in(targets))
-    return [pred] if are_labels or pred.ndim != 2 or pred.shape[1] > 16 else pred.unbind(1)
-
 class _Seen(NamedTuple):
     items: int
-    outputs: list[np.ndarray]  # A sample of each output, over all batches
+    tables: list[np.ndarray]  # The columns of each output, over all batches
+    are_scores: bool
     answers: np.ndarray
 
 def _predict(learn:Learner, batches:list, halved:dict[Tensor, torch.dtype]) -> _Seen:
     "Predict in fp32, with the weights `halved` rounded"
-    items, outputs, chosen = [], [], []
+    items, outputs, chosen, has_labels = [], [], [], []
     def work() -> None:
         learn.pred = learn.model(*learn.xb)
         learn('after_pred')
         items.append(count_items(learn.xb))
-        outputs.append([sample(part) for t in floats(learn.pred, objects=True) if t.ndim for part in _columns(t, batches[0][len(learn.xb):])])
-        chosen.append(answers(learn.pred, learn.yb))
+        found = predictions_in(learn.pred)
+        outputs.append([table for t in found for table in tables(t)])
+        chosen.append(answers(found, learn.yb))
+        has_labels.append(bool(tensors_in(learn.yb)) and all(target_for(t, learn.yb) is None for t in found))
     with Undo() as undo:
         dry = DryRun(learn, undo)
         for p, dtype in halved.items(): p.data.copy_(p.data.to(dtype))
         CastPolicy(learn.model, None).install(undo)
         dry.predict(batches, work)
     if not all(outputs): raise ValueError("`export_half` has nothing to compare: the model's prediction holds no floating-point tensor. Use `learn.export()`.")
-    return _Seen(sum(items), [*map(np.concatenate, zip(*outputs))], np.concatenate(chosen))  # type: ignore[arg-type]
+    joined = [np.concatenate([table for table in same if table.shape[1] == same[0].shape[1]]) for same in zip(*outputs)]
+    return _Seen(sum(items), joined, all(has_labels), np.concatenate(chosen))
 
-def _moved(exact:np.ndarray, rough:np.ndarray) -> float:
-    "The typical change, over the spread of the values. Masked places do not count."
-    if exact.shape != rough.shape: return math.inf
-    exact, rough = (values[np.abs(exact) < 1e8].astype(float) for values in (exact, rough))
-    if not len(exact): return math.inf
-    return float(np.nan_to_num(np.sqrt(np.mean((rough - exact)**2))/(exact.std() or np.abs(exact).max() or 1), nan=math.inf, posinf=math.inf))
+def _moved(reference:np.ndarray, actual:np.ndarray, are_scores:bool) -> float:
+    "The change in the column that changes most, over its spread. The scores of classes count as one column."
+    if reference.shape != actual.shape: return math.inf
+    if are_scores or len(reference) < 4: reference, actual = reference.reshape(-1, 1), actual.reshape(-1, 1)
+    spreads = column_spreads(reference, are_scores=False, is_strict=reference.shape[1] <= 16)
+    return float((column_errors(actual, reference)/(spreads + 1e-30)).max())
 
 # %% ../../nbs/api/tools/10_export.ipynb #996affc2
 class HalfExport(NamedTuple):
     "The result of `export_half`"
     items: int
-    moved: float  # The root mean square of the change in the predictions, over their standard deviation
+    moved: float  # The root mean square of the change in the predictions over their standard deviation, in the worst column
     predictions: int
     changed: int  # Predicted classes that differ, or values that differ by a twentieth of their standard deviation
     keep_fp32: list[str]
@@ -87,9 +84,10 @@ class HalfExport(NamedTuple):
     def __str__(self) -> str:
         return f"On {self.items} item{'s'*(self.items != 1)} the predictions moved by {self.moved:.2%} of their spread, and {self.changed} of {self.predictions} changed."
 
+@np.errstate(all='ignore')
 def _compare(learn:Learner, batches:list, exact:_Seen, halved:dict, kept:list[str]) -> HalfExport:
     rough = _predict(learn, batches, halved)
-    moved = max(map(_moved, exact.outputs, rough.outputs))
+    moved = max(_moved(*pair, exact.are_scores) for pair in zip(exact.tables, rough.tables))
     return HalfExport(exact.items, moved, len(exact.answers), count_changed(rough.answers, exact.answers), kept)
 
 def _some_batches(learn:Learner, dl:Any) -> list:
@@ -107,7 +105,7 @@ def _sensitive(learn:Learner, batch:Any) -> list[str]:
     with Undo() as undo:
         dry = DryRun(learn, undo)
         protect_hooks(learn.model, undo)
-        verdicts = [examine(dry, repairs_for(learn, mode), batch, Ranks(), stage='validate', with_loss=False) for mode in AMPMode]
+        verdicts = [examine(dry, mode, batch, Ranks(), stage='validate', with_loss=False) for mode in AMPMode]
     return [name for verdict in verdicts for name in verdict.keep_fp32]
 
 # %% ../../nbs/api/tools/10_export.ipynb #4fc5def4
@@ -141,6 +139,6 @@ def export_half(self:Learner,
         for p, dtype in halved.items(): store_as(p, dtype, undo)
         self.export(fname, **kwargs)
     if verbose and not rank_distrib():
-        whole = f" These stay in fp32: {', '.join(map(label, kept))}." if kept else ''
+        whole = f" These stay in fp32: {', '.join(label(name, self.model) for name in kept)}." if kept else ''
         print(f"Wrote {self.path/fname}, {in_units((self.path/fname).stat().st_size)}. {result}{whole}")
     return result

@@ -18,13 +18,14 @@ from fastai.torch_core import num_distrib, rank_distrib
 from fastcore.basics import patch
 from fastprogress.fastprogress import progress_bar
 from ..cast.layout import layout_modules
-from ..check.exam import Verdict
+from ..cast.tf32 import uses_tf32
+from ..check.verdict import Verdict
 from ..layout import ChannelsLast, set_layout_cb
 from ..precision import MixedPrecision, present_options, set_precision
 from .check import examine, repairs_for
 from .loader import survey
 from .race import Runner, gap, is_tied, race, winner
-from .tuned import Tuned, set_cuda_flags, step_cbs, uses_tf32
+from .tuned import Tuned, set_cuda_flags, step_cbs
 from ..train.dryrun import DryRun, fit_device, free_batch, play_batch
 from ..train.footprint import footprint, keeps_gradients
 from ..train.loop import BatchGuard, guard_of
@@ -103,17 +104,17 @@ class Timer:
         if mode not in self.verdicts:
             with Undo() as undo:
                 set_cuda_flags(undo, None, self.device.type == 'cuda' and self.fixed_shapes)
-                self.verdicts[mode] = examine(self.dry, repairs, self.batch, self.ranks)
+                self.verdicts[mode] = examine(self.dry, mode, self.batch, self.ranks)
         verdict = self.verdicts[mode]
         if self.mode_given: return None
-        if verdict.fatal and verdict.needs_fp32: return f'fails the check: {verdict.fatal.reason}'
+        if verdict.fallback: return f'fails the check: {verdict.fallback}'
         if verdict.keep_fp32 and repairs.options.check is not True: return f'fails the check: {verdict.findings[0].reason}'
         return None
 
     def _callbacks(self, setup:Setup) -> list:
         cbs: list = [tuned_cb(setup, self.device, self.fixed_shapes)]
         if setup.channels_last: cbs.append(ChannelsLast())
-        if setup.mode is None or self.verdicts[setup.mode].needs_fp32: return [*cbs, BatchGuard()]
+        if setup.mode is None or self.verdicts[setup.mode].fallback: return [*cbs, BatchGuard()]
         keep = [*repairs_for(self.learn, setup.mode).named(), *self.verdicts[setup.mode].keep_fp32]
         return [*cbs, MixedPrecision(**present_options(self.learn, amp_mode=setup.mode, keep_fp32=keep, fused=True, check=False, log=False))]
 
@@ -298,5 +299,8 @@ def to_fast(self:Learner,
     set_precision(self, MixedPrecision(**present_options(self, amp_mode=best.mode, fused=True)) if best.mode else None)
     set_layout_cb(self.remove_cb(Tuned), best.channels_last)
     self.add_cb(best.cbs[0] if best.cbs else tuned_cb(best, device, fixed_shapes))
-    if verdict and self.mixed_precision.check is True: repairs_for(self, verdict.mode).repair(verdict)
+    if best.mode and verdict and verdict.repairs and self.mixed_precision.check is True:
+        repairs = repairs_for(self, best.mode)
+        repairs.apply(verdict)
+        repairs.announce(verdict)
     return self

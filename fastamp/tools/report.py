@@ -11,9 +11,11 @@ from typing import Any
 from fastai.learner import Learner
 from fastcore.basics import patch
 from ..utils.display import Table
-from ..check.fidelity import Agreement, in_words
+from ..check.outcomes import Agreement, FIGURES, in_words
 from ..check.plots import plot_history
-from ..train.state import FORWARD_ONLY, StateDict, state_of
+from ..train.messages import SWITCH_NAMES
+from ..train.state import StateDict, state_of
+from ..utils.modules import SCALE
 
 # %% ../../nbs/api/tools/08_report.ipynb #24b62b71
 class AMPReport:
@@ -22,7 +24,7 @@ class AMPReport:
         ran = deepcopy(record['ran'])
         self.amp_mode, self.device, self.layout, self.kernels, self.check = map(ran.get, ('mode', 'device', 'layout', 'kernels', 'verdict'))
         self.steps, self.skipped, self.keep_fp32 = record['steps'], record['skipped'], ran.get('keep_fp32', {})
-        self.loss_scale = record['scaler'].get('scale') if self.amp_mode == 'fp16' else None
+        self.loss_scale = record['scaler'].get('scale') if self.amp_mode == 'fp16' and SCALE not in ran['off'] else None
         self.lean, self.spared = ran.get('lean', []), ran.get('spared', {})
         self.weights, self.optimizer = ran.get('weights'), ran.get('optimizer')
         self.versions = dict(zip(('fastamp', 'torch', 'fastai'), ran.get('versions', [])))
@@ -32,8 +34,9 @@ class AMPReport:
         lost = record['lost']/max(self.steps - self.skipped, 1)
         if lost > .5: self.check = f"unsafe: the 16-bit weights lost about {lost:.0%} of their updates to rounding"
         self._agreement = ran.get('agreement') or Agreement()
-        self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(self._agreement.get, Agreement.__annotations__)
-        self._serving = {mode: deepcopy(entry) for mode, entry in record['checks'].items() if entry['trainable'] == FORWARD_ONLY}
+        self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(self._agreement.get, FIGURES)
+        self.checked_at, self._off = self._agreement.get('step'), ran.get('off', {})
+        self._serving = {mode: deepcopy(entry) for mode, entry in record['checks'].items() if entry['trainable'] is None and entry['checked']}
         self._history = deepcopy(record['history'])
 
     def hyperparameters(self) -> dict[str, Any]:
@@ -54,6 +57,7 @@ class AMPReport:
                 ('loss scale', self.loss_scale and f'{self.loss_scale:g}'),
                 ('check', self.check or (None if self._serving else 'not run')), ('against fp32', self._agreement and in_words(self._agreement)),
                 *((f"fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items()),
+                *((f'without {SWITCH_NAMES[name]}', why) for name, why in self._off.items()),
                 *((f"16-bit activations: {name or 'the whole model'}", why) for name, why in self.spared.items()),
                 *((f'predicting in {mode}', entry['verdict']) for mode, entry in self._serving.items()),
                 *((f'predicting in {mode}, fp32: {name}', why) for mode, entry in self._serving.items() for name, why in entry['repairs'].items()
@@ -69,8 +73,8 @@ class AMPReport:
         return self._table().to_markdown()
 
     def plot(self) -> Any:
-        "Plot the loss scale over time, with skips and repairs marked. Returns the axes."
-        return plot_history(self._history)
+        "Plot the skips and repairs over time, with the loss scale of fp16. Returns the axes."
+        return plot_history(self._history, [mode.replace('not recorded', self.amp_mode or '') for mode in self.modes])
 
 @patch
 def amp_report(self:Learner) -> AMPReport:

@@ -6,9 +6,12 @@
 __all__ = ['EFFECTS', 'Phase', 'Outcome', 'Effects', 'Batch']
 
 # %% ../../nbs/api/train/12_batch.ipynb #2cbfce4c
+import threading
 from enum import Enum, IntEnum, auto
 from typing import Any, Literal, NamedTuple
 from torch import Tensor
+from ..check.recording import Recording
+from ..check.verdict import Verdict
 from ..utils.rollback import Saved
 from ..utils.undo import Undo
 
@@ -58,6 +61,13 @@ class Batch:
     "One batch in flight. A callback may predict in the middle of it, so batches nest."
     def __init__(self) -> None:
         self.through_after_batch, self.through_step, self.through_loss = Undo(), Undo(), Undo()  # What is undone at each of those points
+        self.through_tape = Undo()  # And when the check has seen the loss, which is after every callback's `after_loss`
+        self.is_due: bool|None = None  # Is it to be checked? Decided at its first attempt.
+        self.has_new_scale = False  # Has a check moved the loss scale for it?
+        self.thread = threading.get_ident()
+        self.is_trial = False  # Is it run only to see whether a repair helps?
+        self.stops_before_backward = False
+        self.inputs: tuple = ()  # `xb` and `yb`, as the model first got them
         self.rng: list = []  # Functions that put the random generators back to where the forward pass found them
         self.finished_grads: dict[Tensor, Tensor] = {}  # When it runs again, the gradients that already hold its part
         self.start(training=False, phase=Phase.WAITING)
@@ -68,12 +78,29 @@ class Batch:
         self.outcome: Outcome|None = None
         self.failed = False  # Has an error or an interrupt ended the attempt, before its step or after it?
         self.saved = Saved()  # What the forward pass may write to
+        self.all_ranks_stopped = False  # Do all know that a rank's forward pass has raised an error?
+        self.recording: Recording|None = None
+        self.verdict: Verdict|None = None  # Once the recording has been judged
+        self.gradients_before: dict[Tensor, Tensor] = {}  # For a recorded batch, copies of what earlier batches had accumulated
         self.recipe: Any = None  # Of the fused step, if it has one
         self.loss: Tensor|None = None
         self.loss_value, self.grad_norm = 0., 0.  # Once they have been read from the device
         self.grad_versions: dict[Tensor, int] = {}  # The count of writes to each gradient that the backward pass found
 
+    def for_a_trial(self) -> 'Batch':
+        "A batch that starts from the same data and random numbers"
+        trial = Batch()
+        trial.rng, trial.inputs, trial.is_trial, trial.is_due = self.rng, self.inputs, True, True
+        return trial
+
+    def undo_writes(self) -> None:
+        if self.recording: self.recording.tape.take_back_writes()
+        self.saved.restore()
+
+    def is_own_thread(self) -> bool: return threading.get_ident() == self.thread
+
     def close(self) -> None:
         "Leave autocast, and take away the kernels and fp32 modules"
+        self.through_tape.close()
         self.through_loss.close()
         self.through_step.close()

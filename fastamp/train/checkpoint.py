@@ -65,7 +65,7 @@ def _load(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
     state = state_of(learn)
     if not found and str(file) in state.saved_files: state.expire_verdicts(keep_fallbacks=True)
     elif not found: state.forget_weights()
-    state.seen = None
+    state.remembered, state.predicted = None, 0
     if 'amp_state' in vars(learn): match_state(learn.opt)
     return result
 

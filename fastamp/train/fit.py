@@ -7,6 +7,8 @@ __all__ = ['stepped_params', 'upcast_trainable', 'Fit']
 
 # %% ../../nbs/api/train/16_fit.ipynb #8956ecad
 import math
+from dataclasses import replace
+from functools import partial
 from typing import Any
 import torch
 from torch import Tensor, nn
@@ -16,9 +18,10 @@ from ..cast.fp32 import upcast_in_place
 from ..lean.forms import Split
 from ..lean.memory import Lean
 from ..lean.weights import form_of
+from ..optim.backward import mute_hooks
 from ..optim.fused import groups
 from ..optim.gradients import grad_norms, graph_leaves, graph_nodes, magnitude, read_loss_and_norm, zero_grads
-from ..optim.scaler import LossScaler
+from ..optim.scaler import LossScaler, START_SCALE
 from ..optim.strides import match_state
 from ..optim.zeros import Zeros
 from . import messages
@@ -26,7 +29,7 @@ from .batch import Batch, EFFECTS, Outcome, Phase
 from .checker import Checker
 from .dryrun import all_params, in_dry_run, state_owners
 from .handlers import loss_shapers
-from .log import describe_run, hide_batch, hide_loss, share_loss
+from .log import describe_check, describe_run, hide_batch, hide_loss, share_loss
 from .options import Options
 from .plugin import is_distributed
 from .recovery import Recovery
@@ -34,10 +37,12 @@ from .repairs import Repairs
 from .state import state_of
 from ..utils.hardware import model_device, require
 from ..utils.modes import AMPMode, is_16bit
-from ..utils.modules import is_opaque
+from ..utils.modules import SCALE, is_opaque
 from ..utils.ranks import Ranks
 from ..utils.rollback import Rollback
-from ..utils.tensors import floats
+from ..utils.snapshot import rng_restorers
+from ..utils.tensors import floats, tensors_in
+from ..utils.undo import Undo
 
 # %% ../../nbs/api/train/16_fit.ipynb #7fed3dc5
 def stepped_params(opt:Any) -> list[Tensor]:
@@ -51,6 +56,9 @@ def _keeps_small_updates(opt:Any) -> bool:
     inner = getattr(opt, '__dict__', {}).get('opt')
     return getattr(inner, 'bf16_stochastic_round', False) or getattr(inner, 'defaults', {}).get('kahan_sum', False) is not False
 
+def _free_gradients(weights:list[Tensor]) -> None:
+    for p in weights: p.grad = None
+
 def upcast_trainable(learn:Learner) -> bool:
     "Make the 16-bit trainable weights fp32, unless `lean` or the optimizer keeps their small updates. Returns whether there were any."
     weights = [p for p in all_params(learn) if p.requires_grad and is_16bit(p) and not isinstance(form_of(p), Split)]
@@ -63,11 +71,11 @@ def upcast_trainable(learn:Learner) -> bool:
 # %% ../../nbs/api/train/16_fit.ipynb #24a53763
 class Fit:
     "One fit, or one call that only predicts"
-    def __init__(self, learn:Learner, options:Options):
+    def __init__(self, learn:Learner, options:Options, trains:bool=True):
         if options.mode: require(model_device(learn.model), options.mode)
         self.learn, self.options, self.state = learn, options, state_of(learn, attach=True)
         self.repairs = Repairs(learn, options)
-        self.checker = Checker(self.repairs)
+        self.checker = Checker(self.repairs, in_fit=trains)
         self.recovery = Recovery(self.checker, self.state)
         self.scaler = LossScaler({}, enabled=False)
         self.rollback, self.zeros, self.lean, self.batch = Rollback(), Zeros(), Lean(), Batch()
@@ -86,10 +94,11 @@ class Fit:
         "Look at the learner anew, and set up each part for it"
         learn = self.learn
         self.state, self.params, self.ranks = state_of(learn, attach=True), all_params(learn), Ranks.of(learn.model)
-        self.checker.plan(self.ranks, training)
-        self.policy, self.spared = self.repairs.policy(), self.repairs.spared()
         self.is_compiled = bool(getattr(vars(learn).get('tuned'), 'compile', False))
-        self.rollback.plan(state_owners(learn), loss_shapers(learn), is_opaque=self.is_compiled or is_opaque(learn.model))
+        opaque = self.is_compiled or is_opaque(learn.model)
+        self.checker.plan(self.ranks, training, opaque)
+        self.policy, self.spared = self.repairs.policy(), self.repairs.spared()
+        self.rollback.plan(state_owners(learn), loss_shapers(learn), is_opaque=opaque)
         self._plan_scaler()
         if training: self._plan_weights()
         self.is_described = False  # Has a step under this plan been described for the report?
@@ -100,7 +109,7 @@ class Fit:
         if self._identities() != self.planned_for[0]: self.plan(self.learn.training)
 
     def _plan_scaler(self) -> None:
-        scale_state, scales = self.state.data['scaler'], self.policy.mode is AMPMode.FP16
+        scale_state, scales = self.state.data['scaler'], self.policy.mode is AMPMode.FP16 and SCALE not in self.policy.off
         if self.scaler.state is not scale_state or self.scaler.is_enabled() != scales:
             self.scaler = LossScaler(scale_state, scales, **self.options.scaler_kwargs)
         static_graph = any(m.static_graph for m in self.learn.model.modules() if isinstance(m, nn.parallel.DistributedDataParallel))
@@ -192,8 +201,11 @@ class Fit:
         self.batch.phase = Phase.DONE
         self.forget_gradients()
         self.state.count_step(self.policy.mode, self.scaler.loss_scale, skipped)
-        if self.is_described: return
-        checked = self.repairs.checked if self.options.check else None
+        checked = self.repairs.checked if self.checker.enabled else None
+        if self.is_described:
+            if checked and not self.checker.is_described: self.state.data['ran'].update(describe_check(checked))
+            self.checker.is_described = True
+            return
         self.state.note_run(describe_run(self.learn, self.policy, checked, self.lean.parts))
         self.is_described = not skipped  # Before its first step, the optimizer has no state to describe.
         if self.lean.shortfall: self.recovery.warn_once('lean', messages.lean_shortfall(self.lean.shortfall))
@@ -211,6 +223,36 @@ class Fit:
         reached = graph_leaves(graph_nodes(loss)) if isinstance(loss, Tensor) else []
         zero_grads(dict.fromkeys([*self.params, *self.scaler.other_weights, *reached]))
         self.forget_gradients()
+
+    def save_gradients(self) -> None:
+        "Let `take_back` restore what earlier batches have accumulated. The copies are on the host."
+        if self.state.accumulated: self.batch.gradients_before = {p: p.grad.to('cpu', copy=True) for p in self.params if p.grad is not None}
+
+    def take_back(self, scale_state:Any) -> None:
+        "Undo an attempt that the check has stopped, and go back to this state of the loss scale"
+        batch, accumulated = self.batch, self.state.accumulated
+        batch.undo_writes()
+        if batch.phase < Phase.BACKWARD: return
+        self.drop_gradients()
+        for p, grad in batch.gradients_before.items(): p.grad = grad.to(p.device)
+        self.state.accumulated, batch.phase = accumulated, Phase.FORWARD
+        self.scaler.state.update(scale_state)
+
+    def set_up_trial(self, repairs:list[str], undo:Undo) -> None:
+        "Until `undo` closes, a new batch runs with `repairs` too, searches for its own loss scale, and leaves the gradients alone"
+        learn, real, data = self.learn, self.batch, self.state.data
+        for p in [*self.params, *(t for t in tensors_in(real.inputs) if t.is_leaf and t.requires_grad)]:
+            undo.set(p, 'grad', None)
+            mute_hooks(p, undo)
+        undo.append(partial(self.plan, real.training))
+        undo.append(partial(_free_gradients, self.params))
+        undo.append(partial(data.__setitem__, 'scaler', data['scaler']))
+        data['scaler'] = data['scaler'] and {**data['scaler'], 'scale': max(data['scaler']['scale'], START_SCALE), 'init_scale': None, 'good': 0}
+        undo.shadow(self, batch=real.for_a_trial(), scaler=self.scaler, zeros=Zeros(), options=replace(self.options, scaler_kwargs={}))
+        undo.shadow(self.repairs, trying=repairs)
+        undo.shadow(learn, **{k: v for k, v in vars(learn).items() if k in ('xb', 'yb', 'pred', 'loss', 'loss_grad')})
+        undo += rng_restorers(self.policy.device)
+        self.plan(real.training)
 
     def set_finished_gradients_aside(self) -> None:
         "Before a batch runs again, see that its part is not added twice to the gradients that its backward pass had already reached"

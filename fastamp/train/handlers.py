@@ -6,11 +6,13 @@
 __all__ = ['BETWEEN_BATCHES', 'BEFORE_BACKWARD', 'AFTER_BACKWARD', 'is_users', 'user_handlers', 'users_handle', 'loss_shapers']
 
 # %% ../../nbs/api/train/02_handlers.ipynb #3753421c
+import inspect, re
 from collections.abc import Callable
+from functools import lru_cache
+from types import CodeType, FunctionType
 from typing import Any
 from fastai.callback.core import Callback
 from fastai.learner import Learner
-from ..check.reading import read
 
 # %% ../../nbs/api/train/02_handlers.ipynb #fc7e3583
 BETWEEN_BATCHES = 'after_batch', 'before_batch'
@@ -32,9 +34,16 @@ def users_handle(learn:Learner, *events:str) -> bool:
     if any(is_users(type(cb).__call__) for cb in cbs): return True
     return any(user_handlers(owner, *events) for owner in (learn, learn.model, *cbs))
 
+@lru_cache(256)
+def _may_reach_the_loss(code:CodeType|None) -> bool:
+    "Whether its source names the prediction or the loss that is differentiated, or hands on the learner. With no source, it may."
+    try: return code is None or bool(re.search(r'\b(pred|loss_grad)\b|\.learn\b(?!\.)|[(,] ?(self|cb|learn)[,)](?!:)', inspect.getsource(code).partition(':')[2]))
+    except OSError: return True
+
 def loss_shapers(learn:Learner) -> list[Callback]:
-    "The user's callbacks whose code changes the prediction or the loss"
-    def shapes(cb:Callback) -> bool:
-        names = read(*user_handlers(cb, 'after_pred', 'after_loss'))[0]
-        return 'pred=' in names or 'loss_grad' in names or {'pred', '?='} <= names
-    return [cb for cb in learn.cbs.items if shapes(cb)]
+    "The user's callbacks that handle `after_pred` or `after_loss`, except those that plainly only log"
+    def may_shape(cb:Callback) -> bool:
+        handlers = user_handlers(cb, 'after_pred', 'after_loss')
+        helpers = [f for cls in type(cb).__mro__ for name, f in vars(cls).items() if name not in Callback._methods and isinstance(f, FunctionType)]
+        return bool(handlers) and any(_may_reach_the_loss(getattr(f, '__code__', None)) for f in (*handlers, *filter(is_users, helpers)))
+    return [cb for cb in learn.cbs.items if may_shape(cb)]

@@ -15,8 +15,9 @@ from fastai.callback.core import CancelBatchException, CancelStepException
 from fastai.learner import Learner
 from fastcore.basics import noop
 from ..cast.policy import may_use_bce
+from ..check.recording import Recording
 from ..optim.fused import fused_step, is_plain, recipe_of
-from ..optim.scaler import ScaledLoss
+from ..optim.scaler import ScaledLoss, plain_loss
 from .batch import Batch, Outcome, Phase
 from .changes import remember
 from .dryrun import free_batch
@@ -24,6 +25,7 @@ from .fit import Fit, stepped_params
 from .handlers import AFTER_BACKWARD, BEFORE_BACKWARD, BETWEEN_BATCHES, users_handle
 from .options import Options
 from .plugin import PRECISIONS, Plugin, in_lr_find, is_distributed, layout_of, precision_of
+from .recovery import Rerun
 from .state import state_of, work_on_a_copy
 from ..utils.classes import is_fastais
 from ..utils.hardware import out_of_memory
@@ -33,6 +35,8 @@ from ..utils.tensors import map_tensors, tensors_in, upcast
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/train/17_loop.ipynb #082446ac
+class _Stop(Exception): "Ends an attempt before its step, as it needs a repair or is only a trial"
+
 class BatchGuard(Plugin):
     "Run each batch under a cast policy, skip a step whose gradients are not finite, and undo what its batch wrote"
     order, skipped = 10, False
@@ -42,11 +46,11 @@ class BatchGuard(Plugin):
 
     def _options(self) -> Options:
         tuned = 'tuned' in vars(self.learn)
-        return Options(casts=tuned, fused=tuned)
+        return Options(casts=tuned, fused=tuned, check=True)
 
     @property
     def _fit(self) -> Fit:
-        if self._open_fit is None: self._open_fit = Fit(self.learn, self._options())
+        if self._open_fit is None: self._open_fit = Fit(self.learn, self._options(), trains=self._in_fit)
         return self._open_fit
 
     def _close_fit(self) -> None:
@@ -70,7 +74,7 @@ class BatchGuard(Plugin):
             if in_lr_find(learn): _keep_only_checks(learn, undo)
             undo.append(self._close_fit)
             undo.shadow(self, _in_fit=True)
-            if self._options().check: undo.append(lambda: remember(learn, weights=True))
+            undo.append(partial(_remember_weights, learn))
             try: run()
             except RuntimeError as error:
                 if out_of_memory(error):  # `lean` needs room to make the weights ordinary again.
@@ -133,40 +137,72 @@ class BatchGuard(Plugin):
     def _inside_batch(self, run:Callable) -> None:
         "Run the batch until it needs no other attempt"
         if self._fit.batch.phase is Phase.WAITING: return run()
-        while self._attempt(run): self._prepare_next_attempt()
+        fit, learn = self._fit, self.learn
+        fit.batch.inputs = learn.xb, learn.yb
+        fit.batch.rng = rng_restorers(fit.policy.device, only_torch=not fit.rollback.custom)
+        try:
+            while self._attempt(run): self._prepare_next_attempt()
+        finally: fit.checker.announce()
 
     def _prepare_next_attempt(self) -> None:
         fit = self._fit
         fit.set_finished_gradients_aside()
+        self.learn.xb, self.learn.yb = fit.batch.inputs
         for put_back in fit.batch.rng: put_back()
         BatchGuard.before_batch(self)  # Not a subclass's, which has had this event
 
+    def _run(self, run:Callable) -> None:
+        fit, batch = self._fit, self._fit.batch
+        with batch.through_step, batch.through_loss, batch.through_tape:
+            if batch.training: _prepare_step(fit)
+            fit.checker.start(batch, fit.policy)
+            run()  # The model, and then the events below
+            _end_forward(fit)
+
     def _attempt(self, run:Callable) -> bool:
-        "Check the batch if that is due, and run it. Returns whether it needs another attempt."
+        "Run the batch once. Returns whether it needs another attempt."
         fit, batch, learn = self._fit, self._fit.batch, self.learn
-        if fit.checker.is_due(batch.training, self._in_fit):
-            batch.close()
-            fit.checker.check(batch.training, fit.scaler)
-            BatchGuard.before_batch(self)
-        batch.rng = rng_restorers(fit.policy.device, only_torch=not fit.rollback.custom)
-        earlier_loss = vars(learn).get('loss')
+        earlier_loss, scale_state, rerun = vars(learn).get('loss'), dict(fit.scaler.state), partial(self._rerun, run)
         try:
-            with batch.through_step, batch.through_loss:
-                if batch.training: _prepare_step(fit)
-                run()  # The model, and then the events below
+            self._run(run)
+            if not batch.training: _judge(fit)
+            is_stopped = False
+        except _Stop: is_stopped = True
         except CancelBatchException:
             if batch.loss is None and learn.loss is not earlier_loss: batch.loss = learn.loss  # It was cancelled before our `after_loss`.
-            if batch.training: _end_batch(fit, zeroed=False)
+            _judge_too_late(fit)
+            if batch.training: _end_batch(fit, rerun, zeroed=False)
             raise
         except BaseException as error:
-            batch.failed = True
+            batch.failed, is_stopped = True, False
             if not batch.outcome: fit.finish(Outcome.FAILED)
-            if not _remove_cause(fit, error): raise
+            if not _remove_cause(fit, error, rerun): raise
             if batch.phase is not Phase.DONE: return True
             fit.drop_gradients()  # Its step is over, and must not be taken twice.
-        if not batch.training: return _review_prediction(fit)
-        _end_batch(fit, zeroed=True)
+        if is_stopped:
+            fit.take_back(scale_state)
+            _repair(fit, rerun)
+            return True
+        if not batch.training: return _review_prediction(fit, rerun)
+        _judge_too_late(fit)
+        _end_batch(fit, rerun, zeroed=True)
         return False
+
+    def _rerun(self, run:Callable, repairs:list[str], with_backward:bool=False) -> Recording:
+        "Record a trial of the batch with these further `repairs`, and take it back"
+        fit = self._fit
+        with Undo() as undo:
+            fit.set_up_trial(repairs, undo)
+            trial = fit.batch
+            trial.stops_before_backward = not with_backward
+            undo += [trial.undo_writes, trial.through_after_batch.close, trial.close]
+            self._prepare_next_attempt()
+            try: self._run(run)
+            except Exception as error:
+                if not (isinstance(error, _Stop) or _is_cancel(error)): trial.recording.error = error  # type: ignore[union-attr]
+                clear_frames(error.__traceback__)
+        assert trial.recording
+        return trial.recording
 
     def after_pred(self) -> None:
         "Upcast the prediction, keeping its structure"
@@ -174,6 +210,7 @@ class BatchGuard(Plugin):
         if fit.options.casts: learn.pred = upcast(learn.pred, objects=True)
         if fit.batch.phase is not Phase.FORWARD: return
         fit.lean.start_loss()
+        if fit.batch.recording: fit.batch.recording.start_loss(learn.pred)
         fit.policy.start_loss(fit.batch.through_loss, may_use_bce(learn.loss_func) or users_handle(learn, 'after_pred', 'after_loss'))
 
     def after_loss(self) -> None:
@@ -184,10 +221,15 @@ class BatchGuard(Plugin):
         if fit.options.casts: learn.loss, learn.loss_grad = upcast(learn.loss), upcast(learn.loss_grad)
         fit.batch.loss = learn.loss
 
+    def _around_backward(self, run:Callable) -> None:
+        _end_forward(self._fit)
+        run()
+
     def before_backward(self) -> None:
         "In fp16, mark the loss so that its `backward` runs under the loss scale, whoever calls it"
         fit, batch, learn = self._fit, self._fit.batch, self.learn
         if batch.phase is Phase.WAITING: return
+        _end_forward(fit)  # A learner's own loop may fire this event without the stage.
         batch.phase = Phase.BACKWARD
         learn.loss_grad = fit.scaler.scale(learn.loss_grad)
         batch.through_step.append(lambda: _let_go_of_graph(learn, fit.scaler.kept_graph))
@@ -200,16 +242,19 @@ class BatchGuard(Plugin):
         learn.loss_grad = fit.scaler.scale(learn.loss_grad)  # A later callback may have put another loss in its place.
         with Undo() as undo:
             fit.lean.start_backward(undo, fit.state.accumulated)
+            if batch.recording: batch.recording.watch_backward(plain_loss(learn.loss_grad), lambda: fit.scaler.loss_scale, undo)
             run()
         fit.put_finished_gradients_back()
         fit.zeros.fill()
         batch.phase = Phase.GRADIENTS
+        _judge(fit)
 
     def before_step(self) -> None:
         "Skip the step if the gradients are not finite. Once the loss scale is found, this is the step's one wait for the device."
         fit = self._fit
         if fit.batch.phase is Phase.WAITING: return
         fit.zeros.fill()
+        _judge(fit, may_have_stepped=True)  # If a callback has done the backward pass its own way
         fit.scaler.start_step()
         self.__dict__['skipped'] = not fit.read_gradients()
         if self.skipped:
@@ -259,24 +304,73 @@ def _prepare_step(fit:Fit) -> None:
     elif not users_handle(learn, *BEFORE_BACKWARD): fit.zeros.release_unused()
     fit.lean.take_steps(batch.through_step, fit.state.data['steps'], batch.recipe)
 
-def _remove_cause(fit:Fit, error:BaseException) -> bool:
-    "Leave channels-last, or repair the model, if that is why the batch raised `error`. Returns whether either was done."
-    if fit.batch.phase is Phase.STEP: return False  # A step that was half taken cannot be taken again.
-    layout = layout_of(fit.learn)
-    if layout and layout._backs_out(error): return True
-    return fit.recovery.try_repairing_error(error, fit.batch, fit.scaler, fit.policy.mode)
+def _end_forward(fit:Fit) -> None:
+    "Stop recording. This is where the ranks learn whether the forward pass has failed on any."
+    batch, learn, recording = fit.batch, fit.learn, fit.batch.recording
+    if recording is None or recording.has_ended: return batch.through_tape.close()
+    batch.through_tape.close()
+    recording.end_forward(learn.pred, learn.loss_grad if len(learn.yb) else None, learn.yb)
+    if batch.stops_before_backward: raise _Stop()
+    batch.all_ranks_stopped = not batch.is_trial and fit.checker.ranks(batch.training).any(False)
+    if batch.all_ranks_stopped: raise RuntimeError("The forward pass failed on another rank.")
+    if batch.training and not batch.is_trial: fit.save_gradients()
 
-def _end_batch(fit:Fit, zeroed:bool) -> None:
+def _judge(fit:Fit, may_have_stepped:bool=False) -> None:
+    "Judge a recorded batch, once, and stop it if it needs a repair"
+    batch, recording = fit.batch, fit.batch.recording
+    if recording is None or batch.verdict or not recording.has_ended: return
+    if batch.training: recording.end_backward(fit.scaler.loss_scale, fit.params if batch.is_trial else ())
+    if batch.is_trial: raise _Stop()
+    steps_in_backward = any(p._post_accumulate_grad_hooks for p in fit.params)  # type: ignore[attr-defined]
+    if fit.checker.judge(batch, fit.scaler, may_have_stepped or steps_in_backward): raise _Stop()
+
+def _judge_too_late(fit:Fit) -> None:
+    "Judge a batch that callbacks have cancelled or stepped by themselves. A repair then serves the next one."
+    batch = fit.batch
+    if batch.recording is None or batch.verdict or not batch.recording.has_ended: return
+    if fit.checker.judge(batch, fit.scaler, may_have_stepped=True): fit.checker.repair(batch, batch.verdict, fit.scaler)  # type: ignore[arg-type]
+
+def _repair(fit:Fit, rerun:Rerun) -> None:
+    "Repair what the check has stopped the batch for. A fault in the backward pass is looked into by trials."
+    batch, checker, verdict = fit.batch, fit.checker, fit.batch.verdict
+    assert verdict
+    found = verdict if verdict.changes_the_batch else checker.investigate(batch, partial(rerun, with_backward=True), fit.scaler.loss_scale)
+    is_new = found.repairs or found.spared or found.scale and not batch.has_new_scale
+    if is_new: checker.repair(batch, found, fit.scaler)
+    else: checker.confirm(batch, verdict)  # fp32 does the same.
+    batch.is_due = bool(is_new)
+
+def _is_cancel(error:BaseException) -> bool: return type(error).__name__.startswith('Cancel')
+
+def _remove_cause(fit:Fit, error:BaseException, rerun:Rerun) -> bool:
+    "Leave channels-last, stop recording or repair the model, if that is why the batch raised `error`. Returns whether any was done."
+    batch, recording, layout = fit.batch, fit.batch.recording, layout_of(fit.learn)
+    if batch.phase is Phase.STEP: return False  # A step that was half taken cannot be taken again.
+    if not isinstance(error, Exception) or _is_cancel(error): return False
+    ranks = fit.checker.ranks(batch.training)
+    if recording and batch.phase < Phase.APPROVED: recording.tape.take_back_writes()
+    if recording and not recording.has_ended: batch.all_ranks_stopped = ranks.any(True)
+    if layout and layout._backs_out(error): return True
+    if recording and out_of_memory(error) and not batch.verdict and ranks.size == 1:  # A recorded batch holds a little more.
+        clear_frames(error.__traceback__)
+        fit.checker.give_up(error)
+        batch.is_due = False
+        return True
+    is_repaired = fit.recovery.try_repairing_error(error, batch, fit.scaler, fit.policy.mode, rerun)
+    batch.is_due = batch.is_due or is_repaired and batch.phase < Phase.BACKWARD
+    return is_repaired
+
+def _end_batch(fit:Fit, rerun:Rerun, zeroed:bool) -> None:
     "Give an outcome to a training batch that has none, and look into it if it was bad. Has the loop `zeroed` the gradients?"
     batch = fit.batch
     if zeroed: fit.zeros.put_back()
     else: fit.zeros.fill()
     if not batch.outcome: fit.finish(fit.why_no_step(gradients_remain=batch.phase >= Phase.BACKWARD and not zeroed))
     if zeroed: fit.forget_gradients()
-    fit.recovery.after_training_batch(batch, fit.scaler, fit.policy.mode)
+    fit.recovery.after_training_batch(batch, fit.scaler, fit.policy.mode, rerun)
 
-def _review_prediction(fit:Fit) -> bool:
-    "After a batch that does not train, replay it if it was not finite. Returns whether that led to a repair."
+def _review_prediction(fit:Fit, rerun:Rerun) -> bool:
+    "After a batch that does not train, look into it if it was not finite. Returns whether that led to a repair."
     batch, learn = fit.batch, fit.learn
     fit.recovery.warn_if_unchecked()
     if not fit.checker.enabled: return False
@@ -285,9 +379,9 @@ def _review_prediction(fit:Fit) -> bool:
     after = fit.rollback.save_references()
     only_loss_is_bad = math.isfinite(fit.read_size(_without_masks(learn.pred), Ranks()))
     batch.saved.restore()
-    if fit.recovery.try_repairing_prediction(batch, fit.scaler): return True
-    if only_loss_is_bad: after.restore()  # A recurrent model goes on from the state that it reached.
-    return False
+    batch.is_due = fit.recovery.try_repairing_prediction(batch, fit.scaler, rerun)
+    if only_loss_is_bad and not batch.is_due: after.restore()  # A recurrent model goes on from the state that it reached.
+    return batch.is_due
 
 def _without_masks(pred:Any) -> Any:
     "`pred` with no -inf, which is a fair value for a masked class"
@@ -308,13 +402,19 @@ def _clean_up_after_failure(fit:Fit) -> None:
     if not (batch.failed and batch.training) or batch.phase < Phase.BACKWARD: return
     if batch.phase is Phase.BACKWARD or not fit.state.accumulated: fit.drop_gradients()
 
+def _remember_weights(learn:Learner) -> None:
+    "Note the weights that a fit leaves. The next prediction is checked, and the next fit if they change in between."
+    state = state_of(learn)
+    state.predicted = 0
+    if state.data['checks']: remember(learn, weights=True)
+
 def _keep_only_checks(learn:Learner, undo:Undo) -> None:
     "Once `undo` closes, `lr_find` has left no trace in the learner's state, except for what a check found"
     before = work_on_a_copy(learn, undo)
     during, earlier_repairs = state_of(learn).data, len(before.data['history']['repairs'])
     def keep() -> None:
         before.count_repairs(during['history']['repairs'][earlier_repairs:])
-        for mode, checked in during['checks'].items(): before.note_check(mode, **checked)
+        for mode, checked in during['checks'].items(): before.note_check(mode, **{**checked, 'losses': before.checked(mode)['losses']})
     undo.append(keep)
 
 # %% ../../nbs/api/train/17_loop.ipynb #7435657f

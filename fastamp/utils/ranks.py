@@ -16,6 +16,7 @@ class Ranks:
     def __init__(self, group:Any=None):
         self.group = group
         self.size, self.rank = (1, 0) if group is None else (dist.get_world_size(group), dist.get_rank(group))
+        self.signals = self.has_heard = False  # A rank that `signals` is heard by all at the next `mean`, with no exchange of its own.
 
     @classmethod
     def of(cls, model:nn.Module) -> 'Ranks':
@@ -26,10 +27,12 @@ class Ranks:
 
     def mean(self, t:Tensor) -> list[float]:
         "The mean of the vector `t` over the ranks, in one read from the device. A NaN or inf on any rank reaches all."
-        if self.size > 1:
-            t = t/self.size
-            dist.all_reduce(t, group=self.group)
-        return t.tolist()
+        if self.size == 1: return t.tolist()
+        t = torch.cat([t, t.new_full((1,), self.signals)])/self.size
+        dist.all_reduce(t, group=self.group)
+        *values, signal = t.tolist()
+        self.signals, self.has_heard = False, self.has_heard or signal > 0
+        return values
 
     def average_gradients(self, weights:list[Tensor]) -> None:
         "Give each of `weights` the mean of its gradient over the ranks, as DDP does"
