@@ -44,18 +44,17 @@ def spread(times, a, b):
 
 
 def check_steps(side, n):
-    "What the first-batch check adds to a fit, over the time of a step in the same round"
+    "What a first check adds to a fit, over the time of a step in the same round. Later checks cost less."
     def fit_time():
         start = time.perf_counter()
         side.steps(1)
         return time.perf_counter() - start
     def one_round():
-        step = side.step_seconds(n)
-        side.steps(1)  # A loader of another length is checked again.
-        plain = fit_time()
+        side.put_off_checks()
+        step, plain = side.step_seconds(n), fit_time()
         side.learn.amp_state['checks'].clear()
         return (fit_time() - plain)/step
-    return median(one_round() for _ in range(5))
+    return median(one_round() for _ in range(9))
 
 
 def measure(make_model, x, args):
@@ -72,7 +71,7 @@ def measure(make_model, x, args):
         if i == 3: deadline = time.perf_counter() + args.seconds
         if i >= 5 and time.perf_counter() > deadline: break
         for name in order[::-1 if i % 2 else 1]: times[name].append(sides[name].step_seconds(counts[name]))
-    for side in sides.values(): side.steps(1)  # A loader of another length is checked again, which is not to be measured.
+    for side in sides.values(): side.put_off_checks()
     memory = {name: (None if side.compiled else saved_bytes(side.model, partial(side.steps, 1)), side.peak_bytes()) for name, side in sides.items()}
     fast = sides[FAST].learn
     report = fast.amp_report()
@@ -91,7 +90,7 @@ def tables(results):
     pairs = (LAST, FABRIC), ('fastamp bf16', 'fastai bf16'), ('fastamp fp16', 'fastai fp16'), (FAST, 'fastai bf16')
     rows += [[*row(f'{a} over {b}', over(a, b)), typical_spread(a, b)] for a, b in pairs if b in names]
     rows += [[*row('to_fast over the best by hand', [*map(max, zip(*(over(FAST, n) for n in names if n.startswith('by hand')), [0]*len(loads)))]), ''],
-             facts('to_fast chose', lambda r: r['chosen']), facts('first-batch check, in steps', lambda r: f"{r['check']:.1f}"),
+             facts('to_fast chose', lambda r: r['chosen']), facts('a check, in steps', lambda r: f"{r['check']:.1f}"),
              facts('rounds', lambda r: len(r['times'][BASE]))]
     memory = [[n, *(f'{saved} / {peak}' if saved else peak for saved, peak in zip(megabytes(n, 0), megabytes(n, 1)))] for n in names]
     return [Table(f"Step time over {BASE}", ['', *loads, 'geometric mean', 'spread'], rows), Table('Saved activations / peak memory (MiB)', ['', *loads], memory)]

@@ -41,6 +41,8 @@ class Side:
         self.loader.n = n
         self.fit()
 
+    def put_off_checks(self): pass
+
     def step_seconds(self, n):
         "The mean time of `n` steps that follow one to warm up"
         self.steps(n + 1)
@@ -50,7 +52,6 @@ class Side:
     def peak_bytes(self):
         "Of two steps that start with no gradients, since the CPU's allocator does not report freeing older ones"
         device = self.loader.x.device
-        self.steps(2)  # A loader of another length is checked again, which is not to be measured.
         self.model.zero_grad()
         held = sum(t.nbytes for t in floats([[*self.model.parameters(), *self.model.buffers()], self.opt.state_dict()]) if t.device == device)
         return held + peak_bytes(device, lambda: self.steps(2))
@@ -68,6 +69,8 @@ class Fastai(Side):
     @property
     def opt(self): return self.learn.opt
     def fit(self): self.learn.fit(1)
+    def put_off_checks(self):
+        for checked in vars(self.learn).get('amp_state', {}).get('checks', {}).values(): checked['due']['train'] = 10**9
 
 
 class ByHand(Side):

@@ -10,6 +10,7 @@ from torch import nn
 
 import fastamp  # noqa: F401
 from fastamp.cast.kernels import registry
+from fastamp.train.loop import guard_of
 from fastamp.utils.writes import _watches
 
 DTYPES = dict(fp16=torch.float16, bf16=torch.bfloat16, fp32=torch.float32)
@@ -116,6 +117,16 @@ def at(event, action, order=0, batch=None):
     cb = Callback(**{event: run})
     cb.order = order
     return cb
+
+
+@contextmanager
+def checks_of(learn):
+    "For each batch that is checked, the number of steps taken before it. Those that predict are apart."
+    steps = dict(train=[], predict=[])
+    def note(cb):
+        batch = guard_of(cb.learn)._fit.batch
+        if batch.verdict: steps['train' if cb.training else 'predict'].append(cb.amp_state['steps'] - cb.training)
+    with learn.added_cbs(Callback(after_batch=note)), caught(): yield steps
 
 
 def throw(exception):

@@ -7,6 +7,9 @@ from fastai.callback.all import GradientAccumulation
 from fastai.distributed import DistributedDL
 from helpers import *
 
+from fastamp.cast.kernels import Switch
+from fastamp.utils.undo import Undo
+
 RANK = int(os.environ['RANK'])
 
 
@@ -43,22 +46,26 @@ def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), model=mlp, i
     return dict(weights=[p.detach() for p in learn.model.parameters()], finite=all(t.isfinite().all() for t in learn.model.state_dict().values()),
                 mode=report.amp_mode, skipped=report.skipped, scale=report.loss_scale, kept=list(report.keep_fp32), held=report.weights,
                 losses=len(learn.recorder.losses),
-                warnings=[w.partition('OutOfMemory')[0] for w in warned if 'finite' in w or 'safe' in w or 'check' in w], extra=extra)
+                warnings=[w.partition(':')[0] if 'OutOfMemory' in w else w for w in warned if 'finite' in w or 'safe' in w or 'check' in w], extra=extra)
 
 
 def wide(): return nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 8), nn.Linear(8, 1))
 
-def third(cb): return cb.training and cb.train_iter == 2
+def fourth(cb): return cb.training and cb.train_iter == 3
 
 def infinite_loss(learn):
     def spoil_loss(learn): learn.loss = learn.loss + torch.inf
     if RANK == 1: learn.add_cb(at('after_loss', spoil_loss, batch=2))
 
 def no_room_on_rank_1(learn):
-    nn.init.zeros_(learn.model[3].weight)  # This makes the check take its fp32 pass.
-    def hook(m, x, y):
-        if RANK == 1 and not torch.is_autocast_enabled('cpu'): raise torch.OutOfMemoryError()
-    learn.model.register_forward_hook(hook)
+    def hungry(below, x):
+        if RANK == 1 and x.dtype is torch.float32: raise torch.OutOfMemoryError()
+        return below(x)
+    Switch({('tan', 'BackendSelect'): hungry}).on(Undo())
+    learn.model.register_forward_hook(lambda m, x, y: y + 0*y.tan())
+
+
+def numpy_on_rank_1(learn): learn.model[0].register_forward_hook(lambda m, x, y: None if RANK == 0 else y.detach().numpy().sum() and None)
 
 def one_rank_saves(learn):
     learn.fit(1)
@@ -79,15 +86,16 @@ def tune(learn):
 
 if __name__ == '__main__':
     torch.save(dict(
-        fp16=run('fp16', on_rank_1(torch.nan, third)), bf16=run('bf16', on_rank_1(torch.nan, third)), loss=run('fp16', before=infinite_loss),
+        fp16=run('fp16', on_rank_1(torch.nan, fourth)), bf16=run('bf16', on_rank_1(torch.nan, fourth)), loss=run('fp16', before=infinite_loss),
         first=run('fp16', on_rank_1(1e5, lambda cb: cb.training), lambda learn: list(learn.check_amp(verbose=False).keep_fp32)),
-        later=run('fp16', on_rank_1(1e5, third)), valid=run('fp16', on_rank_1(1e5, lambda cb: not cb.training)),
+        later=run('fp16', on_rank_1(1e5, fourth)), valid=run('fp16', on_rank_1(1e5, lambda cb: not cb.training)),
         static=run('bf16', ddp=dict(static_graph=True)), unchecked=run('bf16', check=False), scale=run('fp16', before=one_rank_has_a_scale),
         saved=run('fp16', on_rank_1(1e5, lambda cb: cb.training), one_rank_saves),
-        lean=run('bf16', on_rank_1(torch.nan, third), model=wide, lean=True), whole=run('bf16', on_rank_1(torch.nan, third), model=wide),
+        lean=run('bf16', on_rank_1(torch.nan, fourth), model=wide, lean=True), whole=run('bf16', on_rank_1(torch.nan, fourth), model=wide),
         lean_repaired=run('fp16', on_rank_1(1e6, lambda cb: cb.training), model=wide, lean=True),
         searched=run('fp16', GradientAccumulation(32), hooked, steep, init_scale=None), given=run('fp16', GradientAccumulation(32), hooked, steep, init_scale=4),
         static_fp16=run('fp16', loss=steep, ddp=dict(static_graph=True), init_scale=None),
+        error=run('bf16', before=numpy_on_rank_1), grown=run('fp16', on_rank_1(1e4, lambda cb: cb.train_iter >= 4)),
         failing=run('bf16', before=no_room_on_rank_1), named=run('bf16', keep_fp32='3'), tuned=run('fp16', before=tune)), f'rank{RANK}.pt')
     dist.barrier()
     dist.destroy_process_group()

@@ -2,6 +2,9 @@
 from fastai.basics import CrossEntropyLossFlat
 from helpers import *
 
+from fastamp.cast.kernels import Switch
+from fastamp.utils.undo import Undo
+
 WRONG = dict(nan=lambda y: y*torch.nan, zeros=lambda y: y*0, noise=lambda y: y.flip(0))
 
 
@@ -12,10 +15,15 @@ def loud(gain=1e5, model=mlp, **kwargs):
     return learn
 
 
-def break_convolutions(monkeypatch, wrong):
-    "Pose as a card whose 16-bit convolutions are wrong"
-    conv2d = nn.functional.conv2d
-    monkeypatch.setattr(nn.functional, 'conv2d', lambda *args: y if (y := conv2d(*args)).dtype == torch.float32 else WRONG[wrong](y))
+@contextmanager
+def broken_convolutions(wrong, backward=False):
+    "Pose as a card whose 16-bit convolutions are wrong, or their weights' gradients"
+    def forward(below, x, *args): return below(x, *args) if x.dtype is torch.float32 else WRONG[wrong](below(x, *args))
+    def gradients(below, grad, *args):
+        for_input, for_weight, for_bias = below(grad, *args)
+        return for_input, for_weight if grad.dtype is torch.float32 else WRONG[wrong](for_weight), for_bias
+    kernels = {('convolution_backward', 'ADInplaceOrView'): gradients} if backward else {('convolution', 'ADInplaceOrView'): forward}
+    with Switch(kernels).on(Undo()): yield
 
 
 def shuffled(**kwargs):

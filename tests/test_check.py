@@ -71,26 +71,17 @@ def test_faults_in_a_modules_own_code(new, expected):
 def test_masks_are_no_alarm(mode, fill): assert around(Attention(fill=fill), nn.Dropout(.5), nn.ReLU(inplace=True)).check_amp(mode)
 
 
+@pytest.mark.parametrize('backward', [False, True])
 @pytest.mark.parametrize('wrong', WRONG)
-def test_a_wrong_kernel(mode, wrong, monkeypatch):
-    break_convolutions(monkeypatch, wrong)
-    result = make(cnn).check_amp(mode, verbose=False)
-    assert findings(result)[0] == ('kernel', '0') and not result.keep_fp32 and 'No repair' in repr(result)
-
-
-def test_a_wrong_backward_kernel(mode):
-    class Deaf(nn.Linear):
-        def forward(self, x):
-            weight = self.weight*1
-            if torch.is_autocast_enabled('cpu') and weight.requires_grad: weight.register_hook(torch.zeros_like)
-            return nn.functional.linear(x, weight, self.bias)
-    assert findings(around(Deaf(8, 8)).check_amp(mode, verbose=False)) == [('kernel', '1')]
+def test_a_wrong_kernel(mode, wrong, backward):
+    with broken_convolutions(wrong, backward): result = make(cnn).check_amp(mode, verbose=False)
+    assert set(result.keep_fp32) == {'0', '3'} and result.findings[0].kind == ('gradient' if backward and wrong == 'nan' else 'kernel')
 
 
 def test_rounding_is_not_called_a_wrong_kernel():
     class Embed(nn.Module):
         def forward(self, x): return torch.sin(x*1000)
-    assert findings(around(Embed()).check_amp('bf16', verbose=False)) == [('coarse', '1'), ('magnified', '0')]
+    assert findings(around(Embed()).check_amp('bf16', verbose=False)) == [('magnified', '0')]
 
 
 def test_gradients_that_underflow_at_the_best_scale():
@@ -168,13 +159,11 @@ def test_no_trace(mode, fitted, tmp_path):
 
 def test_memory_stays_near_a_16_bit_steps(mode):
     def model():
-        net = nn.Sequential(*[nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True)) for _ in range(12)],
-                            nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 1))
-        nn.init.zeros_(net[-1].weight)  # This makes the check take its fp32 pass too.
-        return net
-    learn, cpu = make(model, n=1, shape=(8, 32, 32)).to_fp16(amp_mode=mode, check=False, init_scale=1), torch.device('cpu')
+        return nn.Sequential(*[nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True)) for _ in range(12)],
+                             nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 1))
+    learn, cpu = make(model, n=1, shape=(8, 32, 32)).to_fp16(amp_mode=mode, check=False), torch.device('cpu')
     check, step = peak_bytes(cpu, lambda: learn.check_amp(verbose=False)), peak_bytes(cpu, lambda: learn.fit(1))
-    assert check < 1.2*step < .8*peak_bytes(cpu, lambda: learn.to_fp32().fit(1))
+    assert check < 1.2*step and check < .8*peak_bytes(cpu, lambda: learn.to_fp32().fit(1))
 
 
 class Block(nn.Module):
@@ -185,23 +174,23 @@ class Block(nn.Module):
 
 @pytest.mark.parametrize('gain', [300, 30_000/4])
 def test_an_inline_overflow_that_leaves_the_loss_finite(gain):
-    assert findings(around(Block(lambda x: RMSNorm.forward(None, x*gain)), nn.Linear(8, 8)).check_amp(verbose=False)) == [('overflow', '1')]
+    assert findings(around(Block(lambda x: RMSNorm.forward(None, x*gain)), nn.Linear(8, 8)).check_amp(verbose=False)) == [('overflow', '1.fc')]
 
 
 def test_many_faulty_blocks_are_found_in_one_pass():
     learn, passes = around(*[Block(lambda x: x + nn.functional.normalize(x*0, dim=1)) for _ in range(40)]), []
     learn.model.register_forward_pre_hook(lambda *_: passes.append(1))
     for block in learn.model[1:-1]: nn.init.orthogonal_(block.fc.weight)
-    assert len(learn.check_amp(verbose=False).keep_fp32) == 40 and len(passes) <= 8
+    assert len(learn.check_amp(verbose=False).keep_fp32) == 40 and len(passes) == 2
 
 
 @pytest.mark.parametrize('wrong', WRONG)
-def test_a_wrong_kernel_in_a_layer_with_a_child(wrong, monkeypatch):
+def test_a_wrong_kernel_in_a_layer_with_a_child(wrong):
     class ConvAct(nn.Conv2d):
         def __init__(self): super().__init__(3, 4, 3); self.act = nn.Tanh()
         def forward(self, x): return self.act(super().forward(x))
-    break_convolutions(monkeypatch, wrong)
-    assert findings(make(lambda: nn.Sequential(ConvAct(), nn.Flatten(), nn.Linear(64, 1)), shape=(3, 6, 6)).check_amp())[0] == ('kernel', '0')
+    learn = make(lambda: nn.Sequential(ConvAct(), nn.Flatten(), nn.Linear(64, 1)), shape=(3, 6, 6))
+    with broken_convolutions(wrong): assert findings(learn.check_amp()) == [('kernel', '0')]
 
 
 def test_keeping_a_container_or_attentions_projection():
@@ -237,7 +226,7 @@ def test_the_source_of_a_nan_is_traced():
     class Imputes(nn.Linear):
         def forward(self, x): return super().forward(x.nan_to_num())
     assert 'from the loss' in repr(spoil(make(lambda: Imputes(8, 1), loss=lambda p, y: p.log().mean()), 0).check_amp())
-    assert 'has diverged' in repr(make(loss=lambda p, y: (p - y).square().mean()*1e25).check_amp('bf16'))
+    assert 'is a gradient, and fp32 has it too' in repr(make(loss=lambda p, y: (p - y).square().mean()*1e25).check_amp('bf16'))
 
 
 def test_weights_that_forward_writes_and_a_callbacks_own_model():

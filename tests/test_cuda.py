@@ -28,15 +28,49 @@ def test_a_check_frees_all_that_it_allocated(mode, new):
     assert torch.cuda.memory_allocated() == before and result.amp_mode == mode
 
 
-def test_a_check_that_runs_out_of_memory_takes_fewer_items():
-    learn, sizes = loud(device='cuda').to_fp16(), set()
+def test_a_reference_that_runs_out_of_memory_goes_to_the_cpu():
+    def small_card(below, x):
+        if x.is_cuda and x.dtype is torch.float32: raise torch.OutOfMemoryError()
+        return below(x)
+    learn = loud(model=lambda: nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1), nn.Tanh()), device='cuda').to_fp16()
+    with Switch({('tanh', 'BackendSelect'): small_card}).on(Undo()), pytest.warns(UserWarning, match='now keeps `0`'): learn.fit(1)
+    assert learn.amp_report().check == 'safe with 1 module in fp32'
+
+
+def test_a_batch_that_fits_only_unrecorded_is_trained_unchecked():
     def small_card(m, x):
-        if not torch.is_autocast_enabled('cuda') or 'forward' in vars(m):
-            sizes.add(len(x[0]))
-            if len(x[0]) > 4: raise torch.OutOfMemoryError()
+        if m._compiled_call_impl: raise torch.OutOfMemoryError('no room')
+    learn, unchecked = on_gpu().to_bf16(), on_gpu().to_bf16(check=False)
     learn.model[3].register_forward_pre_hook(small_card)
-    with pytest.warns(UserWarning, match='now keeps `0`'): learn.fit(1)
-    assert {16, 8, 4} <= sizes and learn.amp_report().check == 'safe with 1 module in fp32'
+    with pytest.warns(UserWarning, match='could not run.*no room'): learn.fit(1)
+    unchecked.fit(1)
+    assert_same(state(learn), state(unchecked))
+
+
+@pytest.mark.parametrize('kept, expected', [(None, True), ('0', False)])
+def test_a_module_in_fp32_runs_without_tf32(kept, expected):
+    learn, seen = on_gpu(cnn).to_bf16(keep_fp32=kept).to_fast('bf16', False, False, tf32=True), set()
+    def look(_): seen.add((torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32))
+    learn.model[0].weight.register_hook(look)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        learn.fit(1, cbs=at('after_pred', look))
+        assert seen == {(expected, expected)} and torch.backends.cudnn.allow_tf32
+
+
+@stand_in
+def test_tf32_is_checked():
+    def rounded(t): return ((t.contiguous().view(torch.int32) + 4096) & -8192).view(torch.float32)
+    def addmm(below, bias, x, w, **kwargs):
+        is_tf32 = x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == 'tf32'
+        return below(bias, *(map(rounded, (x, w)) if is_tf32 else (x, w)), **kwargs)
+    def new():
+        learn = on_gpu()
+        for x, _ in (*learn.dls.train, *learn.dls.valid): x.div_(100).add_(40)
+        return learn
+    learn, exact = new().to_fast('fp32', False, False, tf32=True), new()
+    with Switch({('addmm', 'BackendSelect'): addmm}).on(Undo()), pytest.warns(UserWarning, match='TF32 is not safe.*does without TF32'): learn.fit(1)
+    exact.fit(1)
+    assert learn.recorder.losses[-1] == pytest.approx(exact.recorder.losses[-1], rel=.02) and learn.amp_report().check == 'safe without TF32'
 
 
 @stand_in

@@ -174,12 +174,12 @@ def test_init_scale_is_obeyed():
 
 @pytest.mark.parametrize('stop_div', [True, False])
 def test_lr_find_diverges_without_a_trace(mode, stop_div):
-    learn = make(opt_func=SGD).to_fp16(amp_mode=mode)
-    learn.fit(1)
-    before, record, losses = state(learn), copy.deepcopy(learn.amp_state), []
+    learn, losses = make(opt_func=SGD).to_fp16(amp_mode=mode), []
+    learn.add_cb(at('after_loss', lambda o: losses.append(o.loss.item()))).fit(1)
+    before, record = state(learn), copy.deepcopy(learn.amp_state)
     def blow_up(learn): learn.model[0].weight.data.mul_(1e38).mul_(10)
     with caught() as warned:
-        found = learn.add_cbs([at('after_step', blow_up, batch=30), at('after_loss', lambda o: losses.append(o.loss.item()))]).lr_find(stop_div=stop_div)
+        found = learn.add_cb(at('after_step', blow_up, batch=30)).lr_find(stop_div=stop_div)
     assert sum(not math.isfinite(loss) for loss in losses) == (5 if stop_div else 69) and found.valley > 0
     assert learn.amp_state == record and not warned
     assert_same(state(learn), before)

@@ -102,10 +102,16 @@ def test_a_loss_that_needs_fp32(device):
     assert repaired(new(lambda p, y: (p @ y.T).square().mean())) == []
 
 
-@pytest.mark.parametrize('bs', [1, 2, 16])
-def test_a_coarse_output_at_any_batch_size(bs):
+@pytest.mark.parametrize('bs', [4, 16])
+def test_an_output_that_could_never_be_fine_enough(bs):
     def new(): return fed(lambda: nn.Sequential(nn.Linear(8, 8), *tail()), lambda: torch.randn(48, 8), lambda x: 1000 + x[:, :1], bs=bs)
     assert repaired(new()) == list(new().check_amp('bf16', verbose=False).keep_fp32) == ['4']
+
+
+@pytest.mark.parametrize('bs', [1, 2])
+def test_a_coarse_output_in_tiny_batches(bs):
+    learn = fed(lambda: offset_net(torch.tensor([1000.])), lambda: torch.randn(48, 8), lambda x: 1000 + x[:, :1], bs=bs)
+    assert repaired(learn) == ['2']
 
 
 @pytest.mark.parametrize('noise', [lambda x: F.dropout(x, .5), lambda x: x + torch.randn_like(x), lambda x: x*torch.empty_like(x).uniform_(),
@@ -122,14 +128,14 @@ def test_a_forward_pass_that_differentiates(mode):
     assert repaired(learn, mode) == [] and learn.amp_report().items == 16
 
 
-def test_the_grounds_for_safe(mode):
+def test_the_figures_behind_safe(mode):
     learn = fed(lambda: nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 500)), lambda: torch.randn(512, 8), lambda x: (x[:, 0] > 0).long(), 512,
                 CrossEntropyLossFlat())
     x, y = learn.dls.train[0]
     exact = learn.model(x)
     result = learn.check_amp(mode, verbose=False)
     with torch.autocast('cpu', DTYPES[mode]): low = learn.model(x).float()
-    assert (n := result.items) == result.predictions == 256  # Half, since its output would set the peak of memory
+    assert (n := result.items) == result.predictions == 512
     assert abs(result.changed - int((low[:n].argmax(1) != exact[:n].argmax(1)).sum())) <= 1
     assert result.fp32_loss == pytest.approx(F.cross_entropy(exact[:n], y[:n]).item(), rel=1e-6) and 0 < abs(result.loss - result.fp32_loss) < .01
     learn.to_fp16(amp_mode=mode).fit(1)

@@ -44,7 +44,7 @@ def test_a_models_own_view_goes_back_to_contiguous(mode):
     plain.fit(2)
     assert len(warned) == 1 and '.reshape' in warned[0] and learn.amp_report().layout == 'contiguous'
     assert_same(state(learn), state(plain))
-    assert learn.amp_report().check == (mode and 'safe')
+    assert learn.amp_report().check == 'safe'
 
 
 def test_a_view_in_amp_ctx_gets_advice_that_works():

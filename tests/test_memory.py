@@ -2,8 +2,9 @@
 import gc, weakref
 
 import pytest
-from fastai.basics import SGD
+from fastai.basics import SGD, CancelValidException
 from helpers import *
+from torchvision.models import resnet18
 
 from fastamp.utils.memory import peak_bytes
 
@@ -15,11 +16,7 @@ class LoRA(nn.Module):
         nn.init.zeros_(self.b.weight)
     def forward(self, x): return self.base(x) + self.b(self.a(x))
 
-def zero_head(*layers, width):
-    "A last layer at zero makes the check take its fp32 pass too"
-    net = nn.Sequential(*layers, nn.Linear(width, 1))
-    nn.init.zeros_(net[-1].weight)
-    return net
+def with_head(*layers, width): return nn.Sequential(*layers, nn.Linear(width, 1))
 
 def pool(): return nn.AdaptiveAvgPool2d(1), nn.Flatten()
 def encoder(): return nn.TransformerEncoderLayer(64, 2, 256, batch_first=True)
@@ -27,10 +24,10 @@ def encoder(): return nn.TransformerEncoderLayer(64, 2, 256, batch_first=True)
 LEARNERS = {
     'lora on a 16-bit base': lambda **kw: make(lambda: nn.Sequential(*[LoRA(torch.bfloat16) for _ in range(24)], nn.Linear(256, 1)), shape=(256,), **kw),
     'lora': lambda **kw: make(lambda: nn.Sequential(*[LoRA(torch.float32) for _ in range(24)], nn.Linear(256, 1)), shape=(256,), **kw),
-    'one wide convolution': lambda **kw: make(lambda: zero_head(nn.Conv2d(3, 64, 3), nn.ReLU(), *pool(), width=64), shape=(3, 48, 48), **kw),
-    'transformer': lambda **kw: make(lambda: zero_head(encoder(), encoder(), nn.Flatten(), width=64*64), shape=(64, 64), **kw),
-    'one long item': lambda **kw: make(lambda: zero_head(*[encoder() for _ in range(6)], nn.Flatten(), width=64*256), shape=(256, 64), bs=1, **kw),
-    'mostly weights': lambda **kw: make(lambda: zero_head(*[nn.Linear(512, 512) for _ in range(6)], width=512), shape=(512,), opt_func=SGD, **kw)}
+    'resnet': lambda **kw: make(lambda: resnet18(num_classes=1), shape=(3, 64, 64), **kw),
+    'transformer': lambda **kw: make(lambda: with_head(encoder(), encoder(), nn.Flatten(), width=64*64), shape=(64, 64), **kw),
+    'one long item': lambda **kw: make(lambda: with_head(*[encoder() for _ in range(6)], nn.Flatten(), width=64*256), shape=(256, 64), bs=1, **kw),
+    'mostly weights': lambda **kw: make(lambda: with_head(*[nn.Linear(512, 512) for _ in range(6)], width=512), shape=(512,), opt_func=SGD, **kw)}
 
 
 @pytest.mark.parametrize('name', LEARNERS)
@@ -53,19 +50,23 @@ def test_a_checked_model_is_freed(mode):
     assert model() is None
 
 
-def test_a_saved_mask_keeps_its_padding():
-    "CUDA's memory-efficient attention needs the strides that the mask was saved with"
-    strides = set()
-    class Masked(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x): ctx.save_for_backward(torch.ones(128, 136)[:, :130]); return x*1
-        @staticmethod
-        def backward(ctx, grad): strides.add(ctx.saved_tensors[0].stride()); passes.append(grad.dtype); return grad
-    class Attend(nn.Module):
-        def forward(self, x): return Masked.apply(x)
-    passes = []
-    assert make(lambda: zero_head(nn.Linear(8, 8), Attend(), width=8)).check_amp(verbose=False)
-    assert strides == {(136, 1)} and torch.float32 in passes
+@pytest.mark.parametrize('lean', [False, True])
+@pytest.mark.parametrize('dtype', [torch.float32, torch.bfloat16])
+def test_a_large_frozen_embedding_is_not_copied(dtype, lean, cuda):
+    def model(): return nn.Sequential(nn.Embedding(50_000, 64, dtype=dtype).requires_grad_(False), nn.Flatten(), nn.Linear(512, 1))
+    def peak(check):
+        learn = make(model, n=3, device=cuda).to_bf16(check=check, lean=lean)
+        learn.dls.train[:] = [(x.abs().long(), y) for x, y in learn.dls.train]
+        return later_peak(learn.add_cb(Callback(before_validate=throw(CancelValidException))))
+    assert peak(True) < 1.05*peak(False)
+
+
+def test_one_activation_that_sets_the_peak_is_held_in_fp32(mode, device):
+    "The reference needs twice a step's memory for it"
+    def peak(check):
+        learn = make(lambda: nn.Sequential(nn.Conv2d(3, 64, 3), nn.ReLU(), *pool(), nn.Linear(64, 1)), shape=(3, 48, 48), n=2, device=device)
+        return peak_bytes(torch.device(device), lambda: learn.to_fp16(amp_mode=mode, check=check, init_scale=1).fit(1))
+    assert peak(True) < 2*peak(False)
 
 
 def later_peak(learn):

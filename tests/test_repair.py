@@ -9,7 +9,7 @@ from sick import *
 
 
 def forward_calls(learn, **kwargs):
-    "How often the model's own `forward` runs in a fit, real batches and probes alike"
+    "How often the model's own `forward` runs in a fit, attempts and trials alike"
     calls = []
     with learn.model.register_forward_pre_hook(lambda *_: calls.append(1)), caught(): learn.fit(1, **kwargs)
     return len(calls)
@@ -23,7 +23,7 @@ def test_it_runs_once_silently_and_fires_no_event(mode, silent):
         return seen
     assert events(True) == events(False)
     learn = make().to_fp16(amp_mode=mode)
-    assert 8 < forward_calls(learn) <= 10 and forward_calls(learn) == 8 == forward_calls(make().to_fp16(amp_mode=mode, check=False))
+    assert forward_calls(learn) == 8 == forward_calls(make().to_fp16(amp_mode=mode, check=False)) and learn.amp_report().check == 'safe'
 
 
 def test_it_sees_the_batch_as_the_model_does():
@@ -42,49 +42,55 @@ def test_an_overflow_is_repaired_with_one_warning(device):
     assert_same(state(learn), state(pasted))
 
 
-@pytest.mark.parametrize('wrong', ['nan', 'zeros'])
-def test_broken_kernels_end_in_a_good_guarded_fp32_run(mode, wrong, monkeypatch):
-    break_convolutions(monkeypatch, wrong)
-    learn, exact = spoil(make(cnn).to_fp16(amp_mode=mode, fused=False), 3), make(cnn)
+def test_a_model_with_no_smaller_repair_ends_in_a_good_guarded_fp32_run(mode, monkeypatch):
+    def new(): return make(lambda: nn.Conv2d(3, 1, 6), shape=(3, 6, 6), target=lambda y: y[..., None, None])
+    learn, exact = spoil(new().to_fp16(amp_mode=mode, fused=False), 3), new()
     del exact.dls.loaders[0][3]
-    with caught() as warned: learn.fit(2)
+    with broken_convolutions('zeros'), caught() as warned: learn.fit(2)
     exact.fit(2)
     assert_same(state(learn), state(exact))
     assert len(warned) == 2 and 'kernel is wrong' in warned[0] and 'goes on in fp32' in warned[0] and 'in the input' in warned[1]
     report = learn.amp_report()
     assert (report.amp_mode, report.skipped) == ('fp32', 2) and 'fell back' in report.check and 'amp_mode' not in report.hyperparameters()
     del learn.dls.loaders[0][3]
-    with caught() as warned: assert dtype_in_fit(learn) == torch.float32
-    assert 'Training in fp32' in warned[0]
-    learn.save('m')
-    monkeypatch.undo()
+    with caught() as warned: learn.fit(1)
+    assert 'Training in fp32' in warned[0] and learn.amp_report().amp_mode == 'fp32'
     monkeypatch.setattr(fastamp.train.repairs, 'device_name', lambda device: 'a sound card')
     with caught(): learn.fit(1)
     assert learn.amp_report().amp_mode == mode
 
 
-def test_raise_and_off(monkeypatch):
+@pytest.mark.parametrize('backward', [False, True])
+@pytest.mark.parametrize('wrong', ['zeros', 'noise'])
+def test_no_step_is_taken_with_a_wrong_kernel(mode, wrong, backward):
+    learn, pasted = make(cnn).to_fp16(amp_mode=mode), make(cnn).to_fp16(amp_mode=mode, keep_fp32=nn.Conv2d)
+    with broken_convolutions(wrong, backward), caught() as warned: learn.fit(1)
+    pasted.fit(1)
+    assert_same(state(learn), state(pasted))
+    assert len(warned) == 1 and '(Conv2d)' in warned[0] and 'kernel is wrong' in warned[0]
+
+
+def test_raise_and_off():
     learn = loud().to_fp16(check='raise')
     before = copy.deepcopy(learn.model.state_dict())
     for _ in range(2):
-        with pytest.raises(FloatingPointError, match=r"`0` reaches.*keep_fp32=\['0'\]"): learn.fit(1)
+        with pytest.raises(FloatingPointError, match=r"`0` \(Linear\) reaches.*keep_fp32=\['0'\]"): learn.fit(1)
     assert_same(learn.model.state_dict(), before)
     with caught(): learn.to_fp16(check=False).fit(1)
     assert (learn.amp_report().skipped, learn.amp_report().keep_fp32, learn.amp_report().check) == (6, {}, None)
-    break_convolutions(monkeypatch, 'zeros')
-    with pytest.raises(FloatingPointError, match='kernel is wrong'): make(cnn).to_fp16(check='raise').fit(1)
+    with broken_convolutions('zeros'), pytest.raises(FloatingPointError, match='kernel is wrong'): make(cnn).to_fp16(check='raise').fit(1)
 
 
 def test_a_bad_first_batch_only_puts_the_check_off():
     learn = spoil(loud().to_fp16(check='raise'), 0)
-    with caught(), pytest.raises(FloatingPointError, match='`0` reaches'): learn.fit(1)
+    with caught(), pytest.raises(FloatingPointError, match=r'`0` \(Linear\) reaches'): learn.fit(1)
     assert learn.amp_report().steps == 1
 
 
 @pytest.mark.parametrize('accumulate', [1, 2])
 def test_an_overflow_in_the_middle_of_an_epoch(accumulate, device):
     learn = make(n=20, device=device).to_fp16(init_scale=256)
-    for x, _ in learn.dls.train[8:]: x *= 1e5
+    for x, _ in learn.dls.train[11:]: x *= 1e5
     with caught() as warned: learn.fit(1, cbs=GradientAccumulation(16*accumulate))
     assert learn.amp_report().skipped == 1 and list(learn.amp_report().keep_fp32) == ['0'] and len(warned) == 1
     assert_finite(learn)
@@ -174,11 +180,12 @@ def test_unfreezing_checks_again():
 
 
 def test_a_check_that_cannot_run_says_so(mode, device):
-    class Hungry(nn.Linear):
-        def forward(self, x):
-            if not torch.is_autocast_enabled(device): raise torch.OutOfMemoryError('no room')
-            return super().forward(x)
-    learn = make(lambda: Hungry(8, 1), device=device).to_fp16(amp_mode=mode, init_scale=256)
-    with caught() as warned: learn.fit(2)
+    def hungry(below, x, *args):
+        if x.dtype is torch.float32: raise torch.OutOfMemoryError('no room')
+        return below(x, *args)
+    learn = make(lambda: nn.Sequential(nn.Linear(8, 1), nn.Tanh()), device=device).to_fp16(amp_mode=mode, init_scale=256)
+    with Switch({('tanh', 'BackendSelect'): hungry}).on(Undo()):
+        with caught() as warned: learn.fit(2)
+        with pytest.raises(torch.OutOfMemoryError): learn.check_amp()
     assert len(warned) == 1 and 'The check could not run' in warned[0] and 'no room' in warned[0]
-    assert learn.amp_report().check.startswith('could not run') and learn.amp_report().skipped == 0
+    assert learn.amp_report().check.startswith('could not run') and (learn.amp_report().steps, learn.amp_report().skipped) == (12, 0)

@@ -1,5 +1,5 @@
 "Using a model once it is trained: `amp_ctx`, checks while predicting, and exports"
-import itertools, os, subprocess, sys, threading
+import os, subprocess, sys, threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -115,18 +115,20 @@ def test_a_coarse_prediction_is_found_without_targets(size, centres):
     assert len(warned) == 1 and 'now keeps `3`' in warned[0]
 
 
-def test_what_calls_for_another_check_and_what_does_not(mode, silent):
-    learn, counter = make().to_fp16(amp_mode=mode), iter(())
-    learn.model[0].register_forward_hook(lambda m, x, y: (next(counter), None)[1])
-    def passes(call):
-        nonlocal counter
-        counter = iter(range(99))
-        call()
-        return next(counter)
-    def predict(): predictions(learn, inputs(learn))
-    assert passes(predict) > 1 and passes(predict) == 1 and passes(lambda: learn.fit(1)) > 8 and passes(predict) == 1
+def test_which_predictions_are_checked(mode):
+    learn = make().to_fp16(amp_mode=mode)
+    def are_checked(n, x=inputs(learn)):  # noqa: B008
+        found = []
+        for _ in range(n):
+            with checks_of(learn) as steps: predictions(learn, x)
+            found.append(bool(steps['predict']))
+        return [i for i, is_checked in enumerate(found) if is_checked]
+    assert are_checked(20) == [0, 1, 3, 15]
+    assert are_checked(2, inputs(learn)*10) == are_checked(2, inputs(learn).repeat(2, 1)) == [0]
     learn.model[0].weight.data *= 2
-    assert passes(predict) > 1 and passes(predict) == 1
+    assert are_checked(2) == [0]
+    learn.fit(1)
+    assert are_checked(3) == [0, 1]
 
 
 def test_a_hook_collects_only_the_real_batches(silent):
@@ -218,22 +220,12 @@ def test_a_half_export_that_moves_too_far_writes_nothing():
         with pytest.raises(ValueError): learn.export_half(**bad)
 
 
-def test_new_data_is_checked_before_it_is_predicted():
-    def trained():
-        learn, x = exportable(lambda: nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1)))
-        learn.to_fp16(init_scale=256).fit(1)
-        return learn, x
-    learn, x = trained()
-    with pytest.warns(UserWarning, match='now keeps `0`'): predictions(learn, x*2e4)
-    learn = trained()[0]
-    learn.export()
-    def is_checked(learn, dl):
-        calls = itertools.count()
-        with learn.model[0].register_forward_hook(lambda *_: (next(calls), None)[1]): learn.get_preds(dl=dl)
-        return next(calls) > len(dl)
-    new, served = learn.dls.test_dl(list(zip(x, x[:, :1]))), quiet(load_learner('export.pkl')).to_fp16()
-    passes = [is_checked(learn, dl) for dl in (learn.dls.valid, [(x,)], new, new)] + [is_checked(served, [(x,)]) for _ in range(2)]
-    assert passes == [False, False, True, False, True, False]
+def test_new_data_is_checked_before_it_is_predicted(device):
+    learn = make(lambda: nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)), device=device)
+    batches = [(inputs(learn)*(1e5 if i == 9 else 1),) for i in range(12)]  # The overflow leaves the prediction finite.
+    want = learn.get_preds(dl=batches)[0]
+    with pytest.warns(UserWarning, match='now keeps `0`'): got = learn.to_fp16().get_preds(dl=batches)[0]
+    torch.testing.assert_close(got, want, atol=5e-3, rtol=0)
 
 
 def test_labelled_data_is_judged_as_it_would_be_predicted():

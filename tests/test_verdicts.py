@@ -1,4 +1,4 @@
-"A verdict holds only as long as its grounds, and errors that 16 bits cause are repaired"
+"A verdict holds only until something changes, and errors that 16 bits cause are repaired"
 import pytest
 from fastai.basics import SGD
 from fastai.callback.all import SaveModelCallback
@@ -7,12 +7,9 @@ from sick import *
 
 
 def checks_in_fit(learn, epochs=1):
-    "The steps at which the next fit examines a batch"
-    steps, examine = [], fastamp.train.repairs.Repairs.examine
-    with pytest.MonkeyPatch.context() as patch, caught():
-        patch.setattr('fastamp.train.repairs.Repairs.examine', lambda *a, **k: (steps.append(learn.amp_state['steps']), examine(*a, **k))[1])
-        learn.fit(epochs)
-    return steps
+    "The steps at which the next fit checks a training batch"
+    with checks_of(learn) as steps: learn.fit(epochs, 1e-4)
+    return steps['train']
 
 def set_attr(name, make_value): return lambda learn: setattr(learn, name, make_value(learn))
 
@@ -24,16 +21,16 @@ def set_attr(name, make_value): return lambda learn: setattr(learn, name, make_v
     (lambda o: o.model[0].weight.data.mul_(2), True), (lambda o: o.load(o.save('m', with_opt=False).stem, with_opt=False), True)])
 def test_what_calls_for_a_new_check(change, again):
     learn = make().to_bf16()
-    learn.fit(1)
+    learn.fit(2, 1e-4)
     with caught(): change(learn)
-    assert checks_in_fit(learn) == [6]*again and checks_in_fit(learn) == []
+    assert checks_in_fit(learn) == ([12, 14] if again else [])
 
 
-@pytest.mark.parametrize('other, again', [(make, False), (lambda: make(n=7), True), (lambda: make(target=lambda y: y + 1000), True)])
+@pytest.mark.parametrize('other, again', [(make, False), (lambda: make(bs=32), True), (lambda: make(target=lambda y: y + 1000), True)])
 def test_a_checkpoint_keeps_its_verdict_for_the_same_data(other, again):
     learn = make().to_bf16()
-    learn.fit(1); learn.save('m')
-    assert checks_in_fit(other().load('m').to_bf16()) == [6]*again
+    learn.fit(2, 1e-4); learn.save('m')
+    assert checks_in_fit(other().load('m').to_bf16())[:1] == [12]*again
 
 
 def test_a_fallback_survives_the_reload_of_the_best_model():
@@ -59,10 +56,10 @@ def test_drift_is_found_and_resuming_stays_bit_equal():
         learn = make(lambda: nn.Sequential(nn.Linear(8, 4), nn.Tanh(), nn.Linear(4, 1)), n=256, bs=8, opt_func=SGD).to_fp16(init_scale=256)
         return learn.add_cb(at('before_batch', lambda o: setattr(o, 'xb', (o.x*(1 if o.amp_state['steps'] < 900 else 1.2e4),))))
     whole = new()
-    assert checks_in_fit(whole, 3) == [0]
+    assert checks_in_fit(whole, 3) == [0, 2, 8, 32, 128, 512]
     whole.save('m')
     resumed = new().load('m')
-    assert (steps := checks_in_fit(whole, 6)) == checks_in_fit(resumed, 6) and {1024, 2048} <= set(steps)
+    assert (steps := checks_in_fit(whole, 2)) == checks_in_fit(resumed, 2) and 900 in steps
     assert list(whole.amp_report().keep_fp32) == ['0']
     assert_same(state(resumed), state(whole))
 

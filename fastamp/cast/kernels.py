@@ -6,7 +6,7 @@
 __all__ = ['widened', 'guarded']
 
 # %% ../../nbs/api/cast/01_kernels.ipynb #52806fac
-import threading, warnings
+import math, threading, warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -123,6 +123,10 @@ def _uniform(below:Callable, t:Tensor, low:float=0., high:float=1., **kwargs:Any
     below_high = torch.nextafter(t.new_tensor(high), t.new_tensor(low))  # Rounding could reach `high`.
     return t.copy_(below(torch.empty_like(t, dtype=torch.float32), low, high, **kwargs)).clamp_max_(below_high)
 
+def _layer_norm_backward(below:Callable, grad:Tensor, x:Tensor, shape:list, *args:Any) -> tuple:
+    is_long_sum = x.numel() > 256*math.prod(shape) and any(args[-1][1:])
+    return in_fp32('native_layer_norm_backward', below, grad, x, shape, *args) if is_long_sum else below(grad, x, shape, *args)
+
 _RECURRENT = [f'{cell}.{form}' for cell in ('lstm', 'gru', 'rnn_tanh', 'rnn_relu') for form in ('input', 'data')]
-guarded = Switch({('binary_cross_entropy', 'BackendSelect'): _bce, ('uniform_', 'BackendSelect'): _uniform}
-                 | {(name, 'AutocastCUDA'): _recurrent for name in _RECURRENT})
+_GUARDS: dict[str, Callable] = dict(binary_cross_entropy=_bce, uniform_=_uniform, native_layer_norm_backward=_layer_norm_backward)
+guarded = Switch({(name, 'BackendSelect'): kernel for name, kernel in _GUARDS.items()} | {(name, 'AutocastCUDA'): _recurrent for name in _RECURRENT})

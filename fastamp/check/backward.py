@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np, torch
 from torch import Tensor
 from ..cast.tf32 import forbid_tf32
-from .outcomes import Fault
+from .outcomes import Fault, percent
 from .replay import Replay, is_kept
 from .samples import columns, in_memory_order, relative_error, rms, sample, to_numpy
 from .tape import Call, OperatorMode, Slot, Tape, map_args
@@ -29,9 +29,9 @@ from ..utils.undo import Undo
 # %% ../../nbs/api/check/06_backward.ipynb #06630084
 FAR_OFF = .25
 _MANY_TERMS = 32
-_KERNELS = r'Convolution|Addmm|Mm|Bmm|Baddbmm|Native(Batch|Layer|Group)Norm|ScaledDotProductFlashAttentionForCpu|Upsample\w+|\w*Pool\w+|GridSampler\w+'
+_KERNELS = r'Convolution|Addmm|Mm|Bmm|Baddbmm|Native(Batch|Layer|Group)Norm|ScaledDotProductFlashAttentionForCpu|Upsample\w+|GridSampler\w+'
 _SUMS = r'Embedding|Index|IndexSelect|Gather'  # How long these are depends on the data.
-_SCALINGS = r'ToCopy|Mul|Div|Mean|Sigmoid|Tanh|Softmax'
+_SCALINGS = r'ToCopy|Mul|Div|Mean|Sigmoid|Tanh'
 
 @cache
 def _kind(node_type:Any) -> str|None:
@@ -57,17 +57,21 @@ def _run_in_fp32(node:Any, grads:tuple, on_cpu:bool) -> tuple:
         results = node(*grads)
     return results if isinstance(results, tuple) else (results,)
 
+def _shape(node:Any) -> list[int]: return next((meta.shape for meta in node._input_metadata if not meta.is_nested_tensor), [])
+
 def _peak(tensors:Any) -> float:
     extremes = [value for t in floats(tensors) for value in torch.stack(in_memory_order(t).aminmax()).tolist()]
     return math.inf if any(map(math.isnan, extremes)) else max(map(abs, extremes), default=0.)
 
-@np.errstate(all='ignore')
 def _error(actual:Any, reference:Any) -> float:
     "The relative error of a gradient. It is 0 where there is nothing to compare, or an overflow, which is the loss scaler's business."
     if not (floats(actual) and floats(reference)): return 0.
-    size = float(torch.linalg.vector_norm(reference := reference.sum_to_size(actual.shape)))/math.sqrt(actual.numel())
-    values = to_numpy(torch.stack([sample(actual).float(), sample(reference).to(actual.device, torch.float32)]))
-    error = float(rms(values[0] - values[1])/(max(size, rms(values[1])) + 1e-38))
+    reference = reference.sum_to_size(actual.shape)
+    some = sample(reference)
+    off = float(torch.dist(sample(actual).to(some), some))
+    error = off/(float(torch.linalg.vector_norm(some)) + 1e-38)
+    if error > .01:  # A sample may miss most of a sparse gradient.
+        error = min(error, off*math.sqrt(actual.numel()/len(some))/(float(torch.linalg.vector_norm(reference)) + 1e-38))
     return error if error < math.inf else 0.
 
 # %% ../../nbs/api/check/06_backward.ipynb #bea6a6ac
@@ -96,20 +100,21 @@ class BackwardCheck:
         undo.enter(nodes[0].register_prehook, self._start_pass)
         starts, kinds = [call.first_node for call in tape.calls], set()
         def position(node:Any) -> int: return max(bisect_right(starts, node._sequence_nr()) - 1, 0)
-        for node in sorted((node for node in nodes if _kind(type(node))), key=position):  # The first of a kind runs last, when memory is free.
+        def cheapest_first(node:Any) -> tuple: return math.prod(_shape(node)), position(node)  # The earliest runs last, when memory is free.
+        for node in sorted((node for node in nodes if _kind(type(node))), key=cheapest_first):
             at = position(node)
             if _kind(type(node)) == 'user':
                 undo.enter(node.register_prehook, self._start_recording)
                 undo.enter(node.register_hook, partial(self._stop_recording, min(at + 1, len(starts) - 1)))
                 continue
             signature = self._signature(node, tape.calls[at])
-            is_new = signature is not None and signature not in kinds and signature not in self.passed
+            is_new = signature is not None and signature not in kinds and (signature not in self.passed or _kind(type(node)) == 'sum')
             kinds.add(signature)
             if is_new or self.mode == 'fp16': undo.enter(node.register_hook, partial(self._compare, node, at, signature if is_new else None))
         self._watch_sums(nodes, position, undo)
 
     def _start_pass(self, grads:tuple) -> None:
-        self.faults, self.underflows, self.sums, self.largest = [], dict[Any, Fault](), dict[tuple, Tensor](), 0.
+        self.faults, self.underflows, self.sums, self.largest = [], dict[tuple, int](), dict[tuple, Tensor](), 0.
 
     def _add(self, kind:str, position:int, text:str) -> None:
         self.faults.append(Fault(kind, position, text.replace('{}', self.label(self.tape.calls[position]))))
@@ -120,26 +125,29 @@ class BackwardCheck:
         "What decides the kernel that `node` runs, if it is one to compare"
         kind, is_16 = _kind(type(node)), node._input_metadata[0].dtype in (torch.float16, torch.bfloat16)
         if kind == 'scaling' or not (is_16 and self.mode != 'fp32' and not is_kept(call, self.made) or LAYOUT in self.switches): return None
+        if 'Norm' in node.name():  # Its size does not decide the kernel. Over a few values its gradient is a difference that nearly cancels.
+            shape = _shape(node)
+            return (type(node), is_16, len(shape)) if len(shape) > 1 and min(shape[-1], math.prod(shape)//shape[1]) >= 8 else None
         shapes = map_args(lambda slot: slot.place and (*slot.place[:2], slot.requires_grad), Slot, (call.args, call.kwargs))
-        return type(node), is_16, repr(shapes), id(self) if kind == 'sum' else None
+        return type(node), is_16, repr(shapes)
 
     def _compare(self, node:Any, position:int, signature:tuple|None, results:tuple, grads:tuple) -> None:
-        peaks = [_peak(t) for t in floats(results) if t.dtype is torch.float16]
-        self.largest = max([self.largest, *peaks])
-        is_tiny = bool(peaks) and min(peaks) < torch.finfo(torch.float16).tiny/16 and _peak(grads) > 0
-        may_lose_a_column = bool(peaks) and self.scale() < 1 and max(peaks) < math.inf
-        if not (floats(grads) and (signature or is_tiny or may_lose_a_column)): return
+        peaks = {i: _peak(t) for i, t in enumerate(results) if floats(t) and t.dtype is torch.float16}
+        self.largest = max([self.largest, *peaks.values()])
+        tiny = [i for i, peak in peaks.items() if peak < torch.finfo(torch.float16).tiny/16]
+        if tiny and not 0 < _peak(grads) < (math.inf if _kind(type(node)) == 'scaling' else .1): tiny = []  # From a large gradient, it has cancelled.
+        may_lose_a_column = bool(peaks) and self.scale() < 1
+        if not (floats(grads) and (signature or tiny or may_lose_a_column)): return
         references = self._references(node, grads)
-        error = max(map(_error, results, references), default=0.)
-        if is_tiny and error > FAR_OFF:
-            reason = f"the gradient in {self.label(self.tape.calls[position])} underflows in fp16, even at the best loss scale"
-            self.underflows[node] = Fault('gradient', position, reason)
-        elif error > FAR_OFF and signature and not _is_noise(node, grads):
-            if _kind(type(node)) == 'sum': self._add('gradient', position, f"a long sum in {self.mode} makes the gradient in {{}} {min(error, 9.99):.0%} off")
-            else: self._add('kernel', position, f"{{}} gives a gradient that is {min(error, 9.99):.0%} off, from the right inputs, so its kernel is wrong")
-        elif may_lose_a_column and any(_loses_a_column(*pair, self.scale()) for pair in zip(results, references)):
-            self._add('gradient', position, "a part of the gradient in {} underflows in fp16, beside a much larger part")
-        elif signature and _peak(grads) < math.inf: self.passed.add(signature)
+        for i, (actual, reference) in enumerate(zip(results, references)):
+            error = _error(actual, reference)
+            if error > FAR_OFF and i in tiny: self.underflows[node, i] = position
+            elif error > FAR_OFF and signature and peaks.get(i, 1) > 1e-3:
+                if _kind(type(node)) == 'sum': return self._add('gradient', position, f"a long sum in {self.mode} makes the gradient in {{}} {percent(error)} off")
+                return self._add('kernel', position, f"{{}} gives a gradient that is {percent(error)} off from the right inputs, so its kernel is wrong")
+            elif may_lose_a_column and _loses_a_column(actual, reference, self.scale()):
+                return self._add('gradient', position, "a part of the gradient in {} underflows in fp16, beside a much larger part")
+        if signature and references and _peak(sample(floats(grads)[0])) < math.inf: self.passed.add(signature)
 
     def _references(self, node:Any, grads:tuple) -> tuple:
         for on_cpu in False, True:
@@ -151,9 +159,9 @@ class BackwardCheck:
 
     def _judge_underflows(self, nodes:list, has_closed_gates:Callable[[], bool]) -> None:
         if not self.underflows or has_closed_gates(): return
-        reached = nodes_from(nodes[0], stop_at=self.underflows)
+        reached = nodes_from(nodes[0], cut=self.underflows)
         if len(graph_leaves(reached)) == len(graph_leaves(nodes)): return
-        self.faults.append(max(self.underflows.values(), key=lambda fault: fault.position))
+        self._add('gradient', max(self.underflows.values()), 'the gradient in {} underflows in fp16, even at the best loss scale')
         self.best_scale = self.scale()*(2.**math.floor(math.log2(2**13/self.largest)) if 0 < self.largest < math.inf else 2.**24)
 
     # Sums between nodes
@@ -209,7 +217,7 @@ class BackwardCheck:
         if max((_error(a/scale, b) for a, b in zip(scaled, true)), default=0.) > .02:
             self._add('scale', position, "a hook or custom function in {} does not pass the loss scale on to its gradients")
         elif (error := max(map(_error, floats(results), scaled), default=0.)) > FAR_OFF:
-            what = 'underflows in fp16' if _peak(results) < torch.finfo(torch.float16).tiny else f'is {min(error, 9.99):.0%} off'
+            what = 'underflows in fp16' if _peak(results) < torch.finfo(torch.float16).tiny else f'is {percent(error)} off'
             self._add('gradient', position, f"the gradient from a hook or custom function in {{}} {what}")
 
 # %% ../../nbs/api/check/06_backward.ipynb #1226511b
@@ -219,10 +227,6 @@ def _replay_gradients(tape:Tape, incoming:list[Slot], factor:float) -> list[Tens
     results: list[Tensor] = []
     Replay(tape, [''], given={slot: before(slot).float()*factor for slot in incoming}).run(lambda _, call, ts: call.func or results.extend(ts))
     return results
-
-def _is_noise(node:Any, grads:tuple) -> bool:
-    "Over a few values, a normalisation's gradient is a difference that nearly cancels"
-    return 'Norm' in node.name() and (grads[0].ndim < 2 or min(grads[0].shape[-1], grads[0].numel()//grads[0].shape[1]) < 8)
 
 @np.errstate(all='ignore')
 def _loses_a_column(actual:Any, reference:Any, scale:float) -> bool:

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 import numpy as np, torch
 from torch import Tensor
-from .outcomes import Fault, answers, loss_error, loss_floor, predictions_in, tables, target_for, worst_column
+from .outcomes import Fault, answers, loss_error, loss_floor, percent, predictions_in, tables, target_for, worst_column
 from .replay import Replay
 from .samples import SAMPLE_SIZE, columns, in_memory_order, relative_error, rms, sample, to_numpy
 from .tape import Call
@@ -28,6 +28,13 @@ def _read(tensors:dict[Any, Tensor]) -> dict[Any, np.ndarray]:
     if not tensors: return {}
     device = next(iter(tensors.values())).device
     return dict(zip(tensors, to_numpy(torch.stack([t.to(device, torch.float32) for t in tensors.values()]))))
+
+def _channel_scales(batch_norm:Call) -> Any:
+    "What the normalised channels are multiplied by. One that is turned down counts for less."
+    weight = getattr(batch_norm.kwargs.get('weight'), 'given', None)
+    if weight is None: return 1.
+    scales = np.abs(to_numpy(weight))
+    return np.maximum(scales, np.median(scales)) + 1e-30
 
 class Observed:
     "Samples from one replay, each under its position on the tape"
@@ -67,7 +74,7 @@ class Observed:
                 if t.dtype is torch.float16: self.in_fp16.add(position)
         if call.name in _WEIGHTED: self.bias = call.inputs[2].given if len(call.inputs) == 3 else None
         elif call.name == 'batch_norm' and len(self.channels) < _NORMS and results[0].numel() >= 16*results[0].shape[1]:
-            self.channels[position] = to_numpy(columns(results[0], 1, most=64))
+            self.channels[position] = to_numpy(columns(results[0], 1, most=64))/_channel_scales(call)
         if None in call.results and not call.in_loss and 'sort' not in call.name:
             choice = results[call.results.index(None)]
             if choice.layout is torch.strided and choice.numel(): self.choices[position] = to_numpy(sample(choice, min(choice.numel(), SAMPLE_SIZE)))
@@ -87,7 +94,6 @@ class Observed:
 
 # %% ../../nbs/api/check/05_forward.ipynb #ada4851d
 def _number(x:float) -> str: return f'{x:,.0f}' if x < 1e9 else f'{x:.3g}'
-def _percent(x:float) -> str: return f'{x:.0%}' if x < 10 else 'wholly'
 
 def worth_a_look(actual:Observed, calls:list[Call]) -> dict[int, float]:
     "The largest value of each call that is not finite or near fp16's limit. A huge negative one is a mask, unless weights made it."
@@ -129,6 +135,11 @@ class Comparison:
         reference = np.stack([self.reference.samples[position] for position in actual])
         return dict(zip(actual, relative_error(np.stack([*actual.values()]), reference, trim=.03).tolist()))
 
+    @cached_property
+    def _levels(self) -> dict[int, float]:
+        samples = self.reference.samples
+        return dict(zip(samples, rms(np.stack([*samples.values()]), 1).tolist()))
+
     def _overflows(self) -> Iterator[Fault]:
         limit = torch.finfo(torch.float16).max
         for position, seen in worth_a_look(self.actual, self.calls).items():
@@ -142,20 +153,21 @@ class Comparison:
 
     def _jumps(self, least:float) -> Iterator[Fault]:
         so_far = self._one_rounding
+        level = 0.  # The size of the values so far
         for position in sorted([*self.errors, *self.actual.channels, *self.actual.choices]):
-            call = self.calls[position]
             if position in self.actual.choices:
                 changed, n = self._changed_choices(position)
-                size = changed/(.1*n + 1.5) if so_far < .03 else 0
-                if size > least: yield Fault('choice', position, f"{self.mode} changes {changed} of {n} indices or choices in {self.label(call)}", size, False)
+                kind, size = 'choice', changed/(.1*n + 1.5) if so_far < .03 else 0
+                text = f"{self.mode} changes {changed} of {n} indices or choices in {{}}"
             elif position in self.actual.channels:
                 error = self._channel_error(position)
-                size = error/max(.06, 15*so_far)
-                if size > least: yield Fault('magnified', position, f"{self.label(call)} magnifies rounding until some channels are {_percent(error)} off", size, False)
-            elif self.errors[position] < 300 and self.actual.counts[position] >= 4:  # Beyond that, the reference is zero but for its own rounding.
+                kind, size, text = 'magnified', error/max(.06, 15*so_far), f"{{}} magnifies rounding until some channels are {percent(error)} off"
+            else:
+                if self.actual.counts[position] < 4 or self._levels[position] < min(level, 1)/100: continue  # It matters once it is scaled up again.
                 error = self.errors[position]/(1 + 8/self.actual.counts[position])  # A few values may all be near zero by chance.
-                size, so_far = error/max(.12, 5*so_far), max(so_far, error)
-                if size > least: yield Fault('magnified', position, f"the result of {self.label(call)} is {_percent(self.errors[position])} off", size, False)
+                kind, size, text = 'magnified', error/max(.12, 5*so_far), f"the result of {{}} is {percent(self.errors[position])} off"
+                so_far, level = max(so_far, error), self._levels[position]
+            if size > least: yield Fault(kind, position, text.replace('{}', self.label(self.calls[position])), size, is_grave=False)
 
     def _changed_choices(self, position:int) -> tuple[int, int]:
         actual, reference = self.actual.choices[position], self.reference.choices.get(position, np.zeros(0))
@@ -163,9 +175,7 @@ class Comparison:
 
     def _channel_error(self, position:int) -> float:
         "The error of the worst channel in 48"
-        actual, reference = self.actual.channels[position], self.reference.channels[position]
-        sizes = rms(reference, 0)
-        errors = np.sort((actual - reference).std(0)/(np.maximum(sizes, np.median(sizes)) + 1e-30))
+        errors = np.sort((self.actual.channels[position] - self.reference.channels[position]).std(0))
         return float(errors[-1 - len(errors)//48])
 
     def _wrong_outcomes(self, least:float) -> Iterator[Fault]:

@@ -26,11 +26,9 @@ from ..utils.undo import Undo
 _IN_FP32: dict[Any, Any] = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _IN_FP32 |= {sign*torch.finfo(dtype).max: sign*torch.finfo(torch.float32).max for dtype in _IN_FP32 for sign in (1, -1)}
 
-def _constants_in_fp32(x:Any) -> Any: return map_args(lambda value: _IN_FP32.get(value, value), (torch.dtype, float), x)
-
 def is_kept(call:Call, repairs:Collection[str]) -> bool:
     "Whether `call` runs in fp32 under `repairs`"
-    return call.in_loss and LOSS in repairs or any(is_inside(call.module, name) for name in repairs)
+    return '' in repairs or call.in_loss and LOSS in repairs or any(is_inside(call.module, name) for name in repairs)
 
 @cache
 def _updates_statistics(name:str) -> bool: return bool(re.search('batch_norm|instance_norm|moving_avg', name))
@@ -68,7 +66,7 @@ class Replay:
             for position, call in enumerate(self.tape.calls[:None if stop is None else stop + 1]):
                 results = self._call(call) if call.func else [self.value(slot) for slot in call.inputs]
                 torch.set_autocast_enabled(device_type, False)
-                torch._C._set_grad_enabled(False)
+                if self.differentiates: torch._C._set_grad_enabled(False)
                 see(position, call, results)
                 self._store(position, call, results)
                 del results
@@ -98,12 +96,15 @@ class Replay:
 
     def compute(self, call:Call, fetch:Callable[[Slot], Tensor], autocast:torch.dtype|None, in_fp32:bool=False) -> list[Tensor]:
         "The results of `call`, on the tensors that `fetch` gives for its slots"
-        args, kwargs = call.args, call.kwargs
-        if in_fp32 and call.name != 'view' and not is_kept(call, self.made): args, kwargs = _constants_in_fp32((args, kwargs))
-        args, kwargs = map_args(fetch, Slot, (args, kwargs))
-        if _updates_statistics(call.name): args, kwargs = map_args(lambda t: t.clone() if t.ndim < 2 else t, Tensor, (args, kwargs))
+        constants = _IN_FP32 if in_fp32 and call.name != 'view' and not is_kept(call, self.made) else {}
+        copies_vectors = _updates_statistics(call.name)
+        def fill(x:Any) -> Any:
+            if type(x) is torch.device and self.on_cpu: return torch.device('cpu')
+            if type(x) is not Slot: return constants.get(x, x)
+            t = fetch(x)
+            return t.clone() if copies_vectors and t.ndim < 2 and not x.requires_grad else t
+        args, kwargs = map_args(fill, (Slot, float, torch.dtype, torch.device), (call.args, call.kwargs))
         if LAYOUT in self.repairs and 'memory_format' in kwargs: kwargs['memory_format'] = torch.contiguous_format
-        if self.on_cpu: args, kwargs = map_args(lambda _: torch.device('cpu'), torch.device, (args, kwargs))
         if call.func is torch.autograd.grad: kwargs['retain_graph'] = True
         if autocast: torch.set_autocast_dtype(self.tape.device_type, autocast)
         torch.set_autocast_enabled(self.tape.device_type, bool(autocast))

@@ -33,7 +33,7 @@ def columns(t:Tensor, axis:int, most:int=256) -> Tensor:
     offsets, length = _offsets(tuple(shape), tuple(strides), min(math.prod(shape), most, max(32, 2**16//width)))
     return t.as_strided((length, width), (1, step)).index_select(0, offsets.to(t.device))
 
-def to_numpy(t:Tensor) -> np.ndarray: return t.detach().to('cpu', torch.float32).as_subclass(Tensor).numpy().astype(float)
+def to_numpy(t:Tensor) -> np.ndarray: return t.cpu().double().numpy(force=True)
 
 def in_memory_order(t:Tensor) -> Tensor:
     "`t` with its axes sorted such that a reduction need not copy it"

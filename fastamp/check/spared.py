@@ -49,7 +49,8 @@ def rounding_errors(tape:Tape, repairs:Collection[str]=()) -> dict[str, float]:
     "For each module, the largest relative error that saving in 8 bits gives to one of its gradients"
     replay, saver, errors = Replay(tape, repairs), TwoWaySaver(tape.device_type), dict[str, float]()
     def see(position:int, call:Call, results:list[Tensor]) -> None:
-        if call.name not in KINDS or call.in_loss or not (call.autocast and call.grad and any(slot.may_round for slot in call.inputs)): return
+        if KINDS.get(call.name, 'positive') == 'positive' or call.in_loss: return  # A ReLU needs only the signs, which are kept.
+        if not (call.autocast and call.grad and any(slot.may_round for slot in call.inputs)): return
         errors[call.module] = max(_gradient_error(replay, call, saver), errors.get(call.module, 0.))
     replay.run(see)
     return errors

@@ -55,13 +55,16 @@ class Call:
     first_node: int  # The number of the first autograd node that it may have made
     results: tuple[Slot|None, ...] = ()  # `None` for one that is given
 
-def map_args(f:Callable, kind:type, x:Any) -> Any:
+_ATOMS = {int, bool, str, type(None), torch.Size}
+
+def map_args(f:Callable, kind:Any, x:Any) -> Any:
     "The arguments or results `x` of a torch function, with `f` applied to each `kind` in them"
     if isinstance(x, kind): return f(x)
-    if isinstance(x, list): return [map_args(f, kind, part) for part in x]
-    if isinstance(x, tuple) and type(x) is not torch.Size: return tuple([map_args(f, kind, part) for part in x])
-    if type(x) is dict: return {k: map_args(f, kind, v) for k, v in x.items()}
-    return slice(*map_args(f, kind, (x.start, x.stop, x.step))) if type(x) is slice else x
+    if type(x) is dict: return {k: v if type(v) in _ATOMS else map_args(f, kind, v) for k, v in x.items()}
+    if type(x) is slice: return slice(*map_args(f, kind, (x.start, x.stop, x.step)))
+    if not isinstance(x, (tuple, list)) or type(x) is torch.Size: return x
+    parts = [part if type(part) in _ATOMS else map_args(f, kind, part) for part in x]
+    return parts if isinstance(x, list) else tuple(parts)
 
 def tensors_of(x:Any) -> list[Tensor]:
     if isinstance(x, Tensor): return [x]

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np, torch
 from .backward import FAR_OFF
 from .forward import Comparison, Observed, worth_a_look
-from .outcomes import Agreement, Fault, count_changed
+from .outcomes import Agreement, Fault, count_changed, percent
 from .recording import Recording
 from .replay import Replay
 from .samples import relative_error
-from .search import count_weights, nearest_modules, smallest_repair
+from .search import cost_of, nearest_modules, smallest_repair
 from .spared import rounding_errors
 from ..utils.hardware import out_of_memory
 from ..utils.modules import LOSS, SCALE, SWITCHES, is_inside, label
@@ -111,7 +111,7 @@ class Replays:
         r = self.recording
         switches = [name for name in r.switches if name not in repairs]
         modules = nearest_modules(self.calls[:fault.position + 1], r.modules, [*self.made, *repairs]) if r.policy.mode else []
-        cost = partial(count_weights, r.modules)
+        cost = partial(cost_of, r.modules)
         if not fault.is_grave: return smallest_repair([*modules[:_NEAR], *switches], cures, cost)
         return _any_repair(modules, switches, bool(r.policy.mode), cures, cost)
 
@@ -124,7 +124,7 @@ class Replays:
         if actual.loss is None or reference.loss is None: return None
         if actual.gradient is not None and reference.gradient is not None:
             error = float(relative_error(actual.gradient, reference.gradient))
-            if error > FAR_OFF: return Fault('loss', end, f"the loss's own arithmetic makes its gradient {min(error, 9.99):.0%} off")
+            if error > FAR_OFF: return Fault('loss', end, f"the loss's own arithmetic makes its gradient {percent(error)} off")
         if abs(actual.loss - reference.loss) > .02*abs(reference.loss) + 1e-3*r.has_labels:
             return Fault('loss', end, f"the loss's own arithmetic makes it {actual.loss:.4g}, and {reference.loss:.4g} in fp32")
         return None
@@ -201,7 +201,7 @@ def judge(recording:Recording, may_have_stepped:bool=False) -> Verdict:
         verdict.add(fault, [LOSS])
         comparison = replays.compare([*verdict.repairs])
     if recording.quantizes and recording.has_gradients and not verdict.repairs:
-        verdict.spared = {name: f"saving in 8 bits makes a gradient of {label(name, recording.policy.model)} {min(error, 9.99):.0%} off"
+        verdict.spared = {name: f"saving in 8 bits makes a gradient of {label(name, recording.policy.model)} {percent(error)} off"
                           for name, error in rounding_errors(recording.tape).items() if FAR_OFF < error < math.inf}
     verdict.agreement, verdict.loss_floor = _agreement(comparison, recording), comparison.loss_floor
     return verdict
@@ -229,6 +229,6 @@ def judge_by_rerunning(
         if 'finite' in in_fp32.reason and not recording.error: verdict.findings.append(nan_in_fp32('is a gradient' if in_fp32.kind == 'gradient' else 'is in the result'))
         return verdict
     switches = [SCALE] if fault.kind == 'scale' else recording.switches
-    repair = _any_repair(modules, switches, bool(policy.mode), cures, partial(count_weights, recording.modules))
+    repair = _any_repair(modules, switches, bool(policy.mode), cures, partial(cost_of, recording.modules))
     verdict.add(fault._replace(kind='gradient') if fault.kind == 'scale' else fault, repair or [''])
     return verdict

@@ -52,13 +52,12 @@ def zero_grads(weights:Iterable[Tensor]) -> None:
     each('zero_', [grad.detach_() if grad.requires_grad else grad for grad in grads_of(weights)])
 
 # %% ../../nbs/api/optim/01_gradients.ipynb #75d97994
-def nodes_from(first:Any, stop_at:Container=()) -> list:
-    "All the nodes that a backward pass from `first` would visit, if it went no further than those in `stop_at`"
+def nodes_from(first:Any, cut:Container=()) -> list:
+    "All the nodes that a backward pass from `first` would visit. An edge in `cut`, given as a node and the number of its result, is not followed."
     nodes, seen = [first], {None, first}
     for node in nodes:
-        if node in stop_at: continue
-        for following, _ in node.next_functions:
-            if following in seen: continue
+        for i, (following, _) in enumerate(node.next_functions):
+            if following in seen or cut and (node, i) in cut: continue
             seen.add(following)
             nodes.append(following)
     return nodes

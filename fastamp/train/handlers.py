@@ -44,6 +44,8 @@ def loss_shapers(learn:Learner) -> list[Callback]:
     "The user's callbacks that handle `after_pred` or `after_loss`, except those that plainly only log"
     def may_shape(cb:Callback) -> bool:
         handlers = user_handlers(cb, 'after_pred', 'after_loss')
-        helpers = [f for cls in type(cb).__mro__ for name, f in vars(cls).items() if name not in Callback._methods and isinstance(f, FunctionType)]
-        return bool(handlers) and any(_may_reach_the_loss(getattr(f, '__code__', None)) for f in (*handlers, *filter(is_users, helpers)))
+        if not handlers: return False
+        members = [(name, f) for cls in filter(is_users, type(cb).__mro__) for name, f in vars(cls).items()]
+        helpers = [f for name, f in members if isinstance(f, FunctionType) and name not in Callback._methods and name != '__init__']
+        return any(_may_reach_the_loss(getattr(f, '__code__', None)) for f in (*handlers, *helpers))
     return [cb for cb in learn.cbs.items if may_shape(cb)]

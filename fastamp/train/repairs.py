@@ -27,13 +27,13 @@ _FINAL = nn.Sigmoid, nn.Softmax, nn.Softmax2d, nn.Softmin, nn.LogSoftmax, nn.Log
 class Repairs:
     "What a learner runs in fp32: the user's wishes, and what the checks have added to them"
     def __init__(self, learn:Learner, options:Options):
-        self.learn, self.options = learn, options
+        self.learn, self.options, self._state = learn, options, state_of(learn)
         self.mode: Any = options.mode
         self.quantizes = 'activations' in options.lean
         self.trying: list[str] = []  # Further repairs, while a batch is run to see if they help
 
     @property
-    def state(self) -> AMPState: return state_of(self.learn)
+    def state(self) -> AMPState: return self._state if vars(self.learn).get('amp_state') is self._state.data else state_of(self.learn)
     @property
     def checked(self) -> Checked: return self.state.checked(self.mode)
     def note(self, **found:Any) -> None: self.state.note_check(self.mode, **found)
@@ -132,6 +132,7 @@ class Repairs:
         if self.options.check == 'raise':
             if new: raise FloatingPointError(messages.unsafe(self.what_is_unsafe(verdict), next(iter(new.values())), self.advice(verdict)))
             raise FloatingPointError(messages.unsafe_activations(next(iter(verdict.spared.values())), [*self.named(), *verdict.spared]))
+        if new: self.state.count_repairs([self.state.data['steps']])
         if for_now: self.note(temporary=[*checked['temporary'], *new])
         self.note(spared=checked['spared'] | verdict.spared, repairs=checked['repairs'] | {name: why for name, why in new.items() if name})
         if verdict.fallback:
@@ -144,7 +145,6 @@ class Repairs:
         def labels(names:Any) -> list[str]: return [label(name, self.learn.model) for name in names]
         if verdict.spared: warn(messages.spared_activations(next(iter(verdict.spared.values())), labels(verdict.spared)))
         if not verdict.repairs: return
-        self.state.count_repairs([self.state.data['steps']])
         what, reason = self.what_is_unsafe(verdict), verdict.fallback or verdict.findings[0].reason
         done = messages.what_was_done(labels(verdict.keep_fp32), [name for name in verdict.repairs if name in SWITCHES])
         if diverging: warn(messages.repaired_for_now(diverging, reason, done or 'runs in fp32'))

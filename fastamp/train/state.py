@@ -177,7 +177,7 @@ class AMPState:
     def count_repairs(self, steps:list[int]) -> None:
         "Mark repairs or fallbacks at `steps`"
         history = self.data['history']
-        history['repairs'] = [*history['repairs'], *steps][-_SPANS:]
+        history['repairs'] = [*dict.fromkeys([*history['repairs'], *steps])][-_SPANS:]
 
     def note_run(self, ran:Ran) -> None: self.data['ran'] = ran
 
