@@ -65,7 +65,7 @@ def no_room_on_rank_1(learn):
     learn.model.register_forward_hook(lambda m, x, y: y + 0*y.tan())
 
 
-def numpy_on_rank_1(learn): learn.model[0].register_forward_hook(lambda m, x, y: None if RANK == 0 else y.detach().numpy().sum() and None)
+def numpy_on_rank_1(learn): learn.model[4].register_forward_hook(lambda m, x, y: None if RANK == 0 else y.detach().numpy().sum() and None)
 
 def one_rank_saves(learn):
     learn.fit(1)

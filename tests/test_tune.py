@@ -70,15 +70,14 @@ def test_given_arguments_are_not_searched(capsys):
     assert set_up(learn.to_fast(channels_last=True, budget=1, verbose=False))[1] and sum(isinstance(cb, Tuned) for cb in learn.cbs) == 1
 
 
-def test_unsafe_and_failing_candidates_are_listed(monkeypatch, capsys):
+def test_unsafe_and_failing_candidates_are_listed(capsys):
     class Fussy(nn.Module):
         def forward(self, x): return x.view(len(x), -1)
     learn = make(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), Fussy(), nn.Linear(64, 1)), shape=(3, 6, 6))
     def no_room(m, x, y):
         if y.dtype == torch.bfloat16: raise torch.OutOfMemoryError()
     learn.model[2].register_forward_hook(no_room)
-    conv2d = nn.functional.conv2d
-    monkeypatch.setattr(nn.functional, 'conv2d', lambda *args: y*0 if (y := conv2d(*args)).dtype == torch.float16 else y)
+    learn.model.register_forward_hook(lambda m, x, y: y*torch.nan if torch.is_autocast_enabled('cpu') else y)  # No module's repair reaches this.
     assert set_up(learn.to_fast(budget=20)) == ('fp32', False)
     out = capsys.readouterr().out
     assert 'out of memory' in out and 'fails the check' in out and '`.view` fails' in out

@@ -17,13 +17,13 @@ from torch import Tensor
 from ..cast.tf32 import forbid_tf32
 from .outcomes import Fault, percent
 from .replay import Replay, is_kept
-from .samples import columns, in_memory_order, relative_error, rms, sample, to_numpy
+from .samples import columns, in_memory_order, noise_like, relative_error, rms, sample, to_numpy
 from .tape import Call, OperatorMode, Slot, Tape, map_args
 from ..optim.gradients import graph_leaves, graph_nodes, nodes_from
 from ..utils.hardware import out_of_memory
 from ..utils.modes import is_16bit
 from ..utils.modules import LAYOUT
-from ..utils.tensors import floats
+from ..utils.tensors import floats, upcast
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/check/06_backward.ipynb #06630084
@@ -54,7 +54,7 @@ def _run_in_fp32(node:Any, grads:tuple, on_cpu:bool) -> tuple:
     with Undo() as undo:
         forbid_tf32(undo, floats(grads)[0].device.type)
         undo.enter(OperatorMode, partial(_call_in_fp32, on_cpu))
-        results = node(*grads)
+        results = node(*(grads if on_cpu else upcast(grads)))
     return results if isinstance(results, tuple) else (results,)
 
 def _shape(node:Any) -> list[int]: return next((meta.shape for meta in node._input_metadata if not meta.is_nested_tensor), [])
@@ -141,13 +141,21 @@ class BackwardCheck:
         references = self._references(node, grads)
         for i, (actual, reference) in enumerate(zip(results, references)):
             error = _error(actual, reference)
-            if error > FAR_OFF and i in tiny: self.underflows[node, i] = position
-            elif error > FAR_OFF and signature and peaks.get(i, 1) > 1e-3:
+            is_small = error > FAR_OFF and i in peaks and _peak(reference) < 1e-3
+            if is_small and i in tiny: self.underflows[node, i] = position
+            elif error > FAR_OFF and signature and not is_small:
                 if _kind(type(node)) == 'sum': return self._add('gradient', position, f"a long sum in {self.mode} makes the gradient in {{}} {percent(error)} off")
+                if not self._is_wrong_for_noise(node, grads, i): continue
                 return self._add('kernel', position, f"{{}} gives a gradient that is {percent(error)} off from the right inputs, so its kernel is wrong")
             elif may_lose_a_column and _loses_a_column(actual, reference, self.scale()):
                 return self._add('gradient', position, "a part of the gradient in {} underflows in fp16, beside a much larger part")
         if signature and references and _peak(sample(floats(grads)[0])) < math.inf: self.passed.add(signature)
+
+    def _is_wrong_for_noise(self, node:Any, grads:tuple, i:int) -> bool:
+        "A true gradient may cancel to nothing, and then any rounding is all of it. One that comes from noise does not."
+        noise = noise_like(grads[0]).add_(.5).mul_(_peak(grads[0])/16), *grads[1:]
+        results, references = node(*noise), self._references(node, noise)
+        return bool(references) and _error(results[i] if isinstance(results, tuple) else results, references[i]) > FAR_OFF
 
     def _references(self, node:Any, grads:tuple) -> tuple:
         for on_cpu in False, True:

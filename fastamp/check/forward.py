@@ -184,7 +184,7 @@ class Comparison:
             bias, ordinary = None if actual.bias is None else to_numpy(actual.bias), 5*self._one_rounding
             worst = max(worst_column(a, b, y, self.has_labels, bias, ordinary, _rounded_to(a)) for a, b, y in zip(actual.tables, reference.tables, self.targets))
             reason = f"a column of the output is off by {worst.error:.3g}, where its values lie near {worst.level:.4g} and vary by {worst.spread:.3g}"
-            if worst.size > least: yield Fault('coarse', end - 1, reason, worst.size, worst.size > 3 and not worst.is_ordinary)
+            if worst.size > least: yield Fault('coarse', end - 1, reason, worst.size, worst.is_grave)
         if actual.loss is not None and reference.loss is not None:
             size = loss_error(actual.loss, reference.loss, self.loss_floor, self.items)
             if size > least: yield Fault('loss', end, f"the loss is {actual.loss:.4g}, and {reference.loss:.4g} in fp32", size, size > 3)

@@ -69,7 +69,7 @@ class Column(NamedTuple):
     error: float
     level: float
     spread: float
-    is_ordinary: bool  # Is the error no more than rounding usually gives?
+    is_grave: bool
 
 def worst_column(
     actual:np.ndarray,
@@ -94,13 +94,15 @@ def worst_column(
         level, spread = target.mean(0), target.std(0)
         is_large = np.abs(level) > LARGE
         residual = (reference - target).std(0)
-        tolerated = np.clip(ordinary*spread, residual/3, 4*residual)
+        tolerated = np.clip(ordinary*spread, residual/3, 1.5*residual)
         tolerated = np.where(spread == 0, math.inf, np.where(is_large, np.minimum(tolerated, .1*spread), tolerated))
     if rounded_to and is_large.any():  # Even a perfect model would be this far off.
         error = np.where(is_large, np.maximum(error, _rounding_error(np.abs(level) + 1e-30, rounded_to)), error)
     sizes = np.nan_to_num(error/(tolerated*(1 + 8/max(rows, _FEW)) + 1e-30), nan=math.inf, posinf=math.inf)
     worst = sizes.argmax()
-    return Column(float(sizes[worst]), error[worst], level[worst], spread[worst], error[worst] < 3*ordinary*spread[worst])
+    is_beyond_rounding = sizes[worst] > 3 and error[worst] > 3*ordinary*spread[worst]
+    is_wholly_wrong = target is not None and error[worst] > .75*rms(reference[:, worst])
+    return Column(float(sizes[worst]), error[worst], level[worst], spread[worst], is_beyond_rounding or is_wholly_wrong)
 
 # %% ../../nbs/api/check/04_outcomes.ipynb #be52ecd7
 def loss_floor(target:np.ndarray|None, has_labels:bool) -> float:

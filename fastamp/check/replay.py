@@ -51,6 +51,7 @@ class Replay:
         self.tape, self.repairs, self.made, self.on_cpu = tape, repairs, made, on_cpu
         self.values: dict[Slot, Tensor] = dict(given or {})
         self.upcast: dict[Slot, Tensor] = {}  # Of 16-bit results, for as long as the calls stay in fp32
+        self.came_out_in_fp32: set[Slot] = set()
         self.copies: dict[Memory, Tensor] = {}  # Of the given memory that the batch wrote to
         self.differentiates = tape.differentiates
 
@@ -74,6 +75,7 @@ class Replay:
     def _store(self, position:int, call:Call, results:list[Tensor]) -> None:
         for slot, t in zip(call.results, results):
             if slot and slot.last_use > position: self.values[slot] = t
+            if slot and t.dtype is torch.float32: self.came_out_in_fp32.add(slot)
         for slot in call.inputs:
             if slot.last_use > position: continue
             self.values.pop(slot, None)
@@ -96,7 +98,8 @@ class Replay:
 
     def compute(self, call:Call, fetch:Callable[[Slot], Tensor], autocast:torch.dtype|None, in_fp32:bool=False) -> list[Tensor]:
         "The results of `call`, on the tensors that `fetch` gives for its slots"
-        constants = _IN_FP32 if in_fp32 and call.name != 'view' and not is_kept(call, self.made) else {}
+        follows_fp32 = in_fp32 or bool(self.repairs) and call.dtype_from in self.came_out_in_fp32
+        constants = _IN_FP32 if follows_fp32 and call.name != 'view' and not is_kept(call, self.made) else {}
         copies_vectors = _updates_statistics(call.name)
         def fill(x:Any) -> Any:
             if type(x) is torch.device and self.on_cpu: return torch.device('cpu')

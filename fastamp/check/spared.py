@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from .replay import Replay
-from .samples import relative_error, sample, to_numpy
+from .samples import noise_like, relative_error, sample, to_numpy
 from .tape import Call, Slot, Tape, tensors_of
 from ..lean.activations import KINDS, Saver, squeezed
 from ..lean.saving import Saved
@@ -38,8 +38,7 @@ def _gradient_error(replay:Replay, call:Call, saver:TwoWaySaver) -> float:
         out = replay.compute(call, fetch, call.autocast)[0]
     torch.set_autocast_enabled(saver.device_type, False)
     if not saver.has_rounded: return 0.
-    pattern = torch.randn(1021, generator=torch.Generator().manual_seed(0), device='cpu').to(out.device, out.dtype)
-    grad = pattern.repeat(out.numel()//1021 + 1)[:out.numel()].view(out.shape)
+    grad = noise_like(out)
     def gradients(rounds:bool) -> Any:
         saver.rounds = rounds
         return to_numpy(torch.stack([sample(g).float() for g in tensors_of(torch.autograd.grad(out, leaves, grad, retain_graph=True, allow_unused=True))]))

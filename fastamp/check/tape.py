@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from ..lean.activations import may_round
+from ..utils.modes import is_16bit
 from ..utils.tensors import floats
 from ..utils.undo import Undo
 from ..utils.writes import is_ordinary, written_by
@@ -53,6 +54,7 @@ class Call:
     autocast: torch.dtype|None
     grad: bool
     first_node: int  # The number of the first autograd node that it may have made
+    dtype_from: Slot|None  # The latest 16-bit tensor whose dtype was read, and so the likely source of one among the arguments
     results: tuple[Slot|None, ...] = ()  # `None` for one that is given
 
 _ATOMS = {int, bool, str, type(None), torch.Size}
@@ -135,6 +137,7 @@ class Tape(TorchFunctionMode):
         self._memories: WeakKeyDictionary = WeakKeyDictionary()
         self._without_storage: dict[int, tuple[Tensor, Memory]] = {}
         self._overwritten: list[Memory] = []
+        self._dtype_from: Slot|None = None
         self._thread = threading.get_ident()
 
     def start(self) -> None:
@@ -180,6 +183,7 @@ class Tape(TorchFunctionMode):
 
     def _record(self, func:Any, args:tuple, kwargs:dict) -> Any:
         name = _name(func)
+        if name == '.dtype' and not self._is_off(): self._safely(self._note_dtype, args[0])
         if _kind(name) == 'fact' or self._is_off(): return func(*args, **kwargs)
         if func is Tensor.register_hook and self.wrap_hook and not args[0].is_leaf: return func(args[0], self.wrap_hook(args[1]))
         call, written = self._safely(self._before_call, func, name, args, kwargs) or (None, [])
@@ -195,6 +199,9 @@ class Tape(TorchFunctionMode):
             with torch._C.DisableTorchFunction(): return step(*args)
         except Exception as e: self.error = e.with_traceback(None)
         finally: self.is_paused = False
+
+    def _note_dtype(self, t:Tensor) -> None:
+        if is_16bit(t) and self.knows(t): self._dtype_from = self.slot(t)
 
     def _before_call(self, func:Callable, name:str, args:tuple, kwargs:dict) -> tuple[Call, list[Tensor]]:
         inputs: list[Slot] = []
@@ -243,7 +250,8 @@ class Tape(TorchFunctionMode):
     def _new_call(self, func:Callable|None, name:str, args:tuple, kwargs:dict, inputs:list[Slot]) -> Call:
         autocast = torch.get_autocast_dtype(self.device_type) if torch.is_autocast_enabled(self.device_type) else None
         module = self.stack[-1] if self.stack else ''
-        return Call(func, name, args, kwargs, inputs, module, self.in_loss, autocast, torch.is_grad_enabled(), torch.autograd._get_sequence_nr())
+        grad, first_node = torch.is_grad_enabled(), torch.autograd._get_sequence_nr()
+        return Call(func, name, args, kwargs, inputs, module, self.in_loss, autocast, grad, first_node, self._dtype_from)
 
     def _append(self, call:Call) -> None:
         for slot in call.inputs: slot.last_use = len(self.calls)

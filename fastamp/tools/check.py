@@ -26,7 +26,7 @@ from ..train.options import Options
 from ..train.plugin import is_distributed, precision_of
 from ..train.repairs import Repairs
 from ..train.state import state_of, work_on_a_copy
-from ..utils.display import Table, muted, one_line
+from ..utils.display import Table, muted
 from ..utils.hardware import device_name, model_device
 from ..utils.modes import AMPMode
 from ..utils.modules import label
@@ -113,16 +113,13 @@ def examine(
     with_loss:bool=True
 ) -> Verdict:
     "What a fit's check finds in `batch`, on any of `ranks`"
-    verdict, error = Verdict(), None
     dry.find_handlers(batch, stage, with_loss)
-    try:
-        with muted(), Undo() as undo: verdict = _run_checked(dry, mode, batch, stage, with_loss, undo)
-    except Exception as e: error = e
-    failed = next(filter(None, ranks.gather(error and one_line(error))), None)
-    if failed: raise error or RuntimeError(f"The check failed on another rank. {failed}")
+    with muted(), Undo() as undo:
+        undo.shadow(dry.learn, _ranks=ranks)  # The model has no DDP around it here.
+        verdict = _run_checked(dry, mode, batch, stage, with_loss, undo)
     if not (verdict.findings or verdict.agreement):
         raise RuntimeError("A callback cancelled the first training batch, so there was nothing to check. Remove it for this call.")
-    return (Verdict([verdict.also_in_fp32]) if verdict.also_in_fp32 else verdict).shared(ranks)
+    return Verdict([verdict.also_in_fp32]) if verdict.also_in_fp32 else verdict
 
 # %% ../../nbs/api/tools/02_check.ipynb #387b9cf6
 def _loss_scale(learn:Learner) -> float: return learn.scaler.loss_scale

@@ -212,10 +212,10 @@ class Checker:
         self.diverging = self.divergence(batch, verdict)
         self.repairs.apply(verdict, for_now=bool(self.diverging))
         for total in self.found, self.unannounced:
-            total.findings += [f for f in verdict.findings if f.kind != 'fp32']
+            total.findings = [f for f in (*total.findings, *verdict.findings) if f.kind != 'fp32']
             total.spared |= verdict.spared
         self.found.errors = self.found.errors or verdict.errors
-        self.schedule.is_owed = True
+        self.schedule.is_owed, self.schedule.batches_to_wait = True, 0
         self.revision += 1
 
     def announce(self) -> None:

@@ -93,7 +93,7 @@ class Fit:
     def plan(self, training:bool) -> None:
         "Look at the learner anew, and set up each part for it"
         learn = self.learn
-        self.state, self.params, self.ranks = state_of(learn, attach=True), all_params(learn), Ranks.of(learn.model)
+        self.state, self.params, self.ranks = state_of(learn, attach=True), all_params(learn), vars(learn).get('_ranks') or Ranks.of(learn.model)
         self.is_compiled = bool(getattr(vars(learn).get('tuned'), 'compile', False))
         opaque = self.is_compiled or is_opaque(learn.model)
         self.checker.plan(self.ranks, training, opaque)

@@ -27,7 +27,8 @@ def _extremes(batch:list[Tensor]) -> Tensor:
 def _may_be_idle(modules:dict[str, nn.Module]) -> list[str]:
     "The modules that can be called. Attention reads its projection's weights, and TorchScript calls its children unseen."
     hidden = {child for m in modules.values() if isinstance(m, (nn.MultiheadAttention, torch.jit.ScriptModule)) for child in m.children()}
-    return [name for name, m in modules.items() if m not in hidden and type(m).forward is not nn.Module.forward]
+    containers = nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
+    return [name for name, m in modules.items() if m not in hidden and not isinstance(m, containers)]
 
 class Schedule:
     "Decides which batches of a fit, or of a call that only predicts, are checked"
