@@ -4,9 +4,9 @@ BIN = $(VENV)/bin
 NB ?= $(wildcard nbs/*/*.ipynb nbs/api/*/*.ipynb)
 MARK ?= pretrained or not pretrained
 PYTEST = $(BIN)/python -m pytest -n 2 --dist worksteal -q
-QUICK = check faults fidelity fused gradients layout neighbours numbers manual repair report saving scale shape surface training verdicts
+QUICK = check faults fidelity fused gradients layout neighbours numbers manual outcomes repair replay report saving scale shape surface training verdicts
 
-.PHONY: demo test quick lint bench bench-lean sweep gpu wheels export outputs docs
+.PHONY: demo test quick lint bench bench-lean bench-checks sweep gpu wheels export outputs docs
 
 demo: $(VENV)/.base
 	$(BIN)/python -m fastamp.demo
@@ -31,6 +31,11 @@ bench-lean: $(VENV)/.bench
 	PYTHONPATH=tests:benchmarks $(BIN)/python -c "import torch; torch.cuda.is_available() or __import__('fakecuda'); import lean; lean.main()" \
 		memory --out nbs/guide/results/lean-memory.md
 	for part in speed learning; do $(BIN)/python benchmarks/lean.py $$part --out nbs/guide/results/lean-$$part.md || exit; done
+
+bench-checks: $(VENV)/.bench
+	PYTHONPATH=tests:benchmarks $(BIN)/python -c "import torch; torch.cuda.is_available() or __import__('fakecuda'); import checks; checks.main()" \
+		memory --out nbs/guide/results/checks-memory.md
+	$(BIN)/python benchmarks/checks.py time --out nbs/guide/results/checks-time.md
 
 sweep: $(VENV)/.dev
 	$(BIN)/python benchmarks/sweep.py $(ARGS)

@@ -1,5 +1,5 @@
-"What the checks add to a fit of 1,000 steps, and to its peak of memory. The method is in nbs/guide/benchmarks.qmd."
-import argparse, gc, time, warnings
+"What one check costs, and what all add to a fit of 1,000 steps and to its peak of memory. The method is in nbs/guide/benchmarks.qmd."
+import argparse, gc, sys, time, warnings
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from fastai.basics import Callback, DataLoaders, Learner, default_device, nn, noop
 from fastai.callback.all import ProgressCallback
+from sides import Fastai
 from workloads import Encoder, workloads
 
 from fastamp.train.plugin import Plugin
@@ -23,6 +24,22 @@ def learner(make_model, x, n, **options):
     learn = Learner(DataLoaders([batch]*n, [batch]*max(n//10, 1)), make_model().to(x.device), F.cross_entropy, lr=1e-4)
     learn.remove_cb(ProgressCallback).logger = noop
     return learn.to_bf16(**options)
+
+
+def steps_for_a_check(make_model, x, mode):
+    "What a first check adds to a fit of one step, over the time of a step in the same round. Later checks cost less."
+    side = Fastai(make_model(), x, lambda learn: learn.to_fp16(amp_mode=mode))
+    n = max(2, round(.1/side.step_seconds(2)))
+    def fit_time():
+        start = time.perf_counter()
+        side.steps(1)
+        return time.perf_counter() - start
+    def one_round():
+        side.put_off_checks()
+        step, plain = side.step_seconds(n), fit_time()
+        side.learn.amp_state['checks'].clear()
+        return (fit_time() - plain)/step
+    return f'{median(one_round() for _ in range(11)):.1f}'
 
 
 class Stopwatch(Callback):
@@ -65,22 +82,24 @@ def with_frozen_embedding():
     return model
 
 
+def time_table(loads):
+    rows = [[name, *(steps_for_a_check(*load, mode) for mode in ('bf16', 'fp16')), *share_of_time(*load)] for name, load in loads.items()]
+    return Table('The time of checks', ['', 'one in bf16, in steps', 'in fp16', 'checks in 1,000 steps, training + validation', 'their share of the time'], rows)
+
+
+def memory_table(loads):
+    loads = loads | {'A large frozen embedding': (with_frozen_embedding, loads['Transformer'][1])}
+    return Table('Peak memory with checks, over that without', ['', 'bf16', 'lean'], [[name, peak_ratio(*load), peak_ratio(*load, lean=True)] for name, load in loads.items()])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('--only', nargs='+', metavar='WORKLOAD')
-    parser.add_argument('--no-time', action='store_true', help='measure only memory')
+    parser.add_argument('part', choices=['time', 'memory'])
     parser.add_argument('--out', type=Path, help='also write the table to this Markdown file')
-    args, device, rows = parser.parse_args(), default_device(), []
+    args, device = parser.parse_args(), default_device()
     warnings.simplefilter('ignore')
-    loads = workloads(device.type == 'cpu')
-    loads['A large frozen embedding'] = with_frozen_embedding, loads['Transformer'][1]
-    for name in args.only or loads:
-        make_model, x = loads[name][0], loads[name][1].to(device)
-        timed = ('', '') if args.no_time or 'frozen' in name else share_of_time(make_model, x)
-        rows.append([name, *timed, peak_ratio(make_model, x), peak_ratio(make_model, x, lean=True)])
-        print(*rows[-1], flush=True)
-    table = Table('What checks add, in bf16', ['', 'checks, in training + validation', 'share of the time', 'peak', 'peak under lean'], rows)
-    header = f"{describe(device)} torch {version('torch')}."
+    loads = {name: (make_model, x.to(device)) for name, (make_model, x) in workloads(device.type == 'cpu' or 'fakecuda' in sys.modules).items()}
+    table, header = (time_table if args.part == 'time' else memory_table)(loads), f"{describe(device)} torch {version('torch')}."
     print(f'{header}\n{table!r}')
     if args.out: args.out.write_text(f'{header}\n\n{table.to_markdown()}')
 

@@ -43,20 +43,6 @@ def spread(times, a, b):
     return (high - low)/2/middle
 
 
-def check_steps(side, n):
-    "What a first check adds to a fit, over the time of a step in the same round. Later checks cost less."
-    def fit_time():
-        start = time.perf_counter()
-        side.steps(1)
-        return time.perf_counter() - start
-    def one_round():
-        side.put_off_checks()
-        step, plain = side.step_seconds(n), fit_time()
-        side.learn.amp_state['checks'].clear()
-        return (fit_time() - plain)/step
-    return median(one_round() for _ in range(9))
-
-
 def measure(make_model, x, args):
     "Each side's step time in every round, its memory, and some facts about fastamp's"
     sides, times, counts = {}, {}, {}
@@ -75,8 +61,7 @@ def measure(make_model, x, args):
     memory = {name: (None if side.compiled else saved_bytes(side.model, partial(side.steps, 1)), side.peak_bytes()) for name, side in sides.items()}
     fast = sides[FAST].learn
     report = fast.amp_report()
-    return dict(times=times, memory=memory, chosen=', '.join([report.amp_mode, report.layout] + ['compiled']*bool(fast.tuned.compile)),
-                check=max(check_steps(sides[name], counts[name]) for name in ('fastamp bf16', 'fastamp fp16')))
+    return dict(times=times, memory=memory, chosen=', '.join([report.amp_mode, report.layout] + ['compiled']*bool(fast.tuned.compile)))
 
 
 def tables(results):
@@ -90,8 +75,7 @@ def tables(results):
     pairs = (LAST, FABRIC), ('fastamp bf16', 'fastai bf16'), ('fastamp fp16', 'fastai fp16'), (FAST, 'fastai bf16')
     rows += [[*row(f'{a} over {b}', over(a, b)), typical_spread(a, b)] for a, b in pairs if b in names]
     rows += [[*row('to_fast over the best by hand', [*map(max, zip(*(over(FAST, n) for n in names if n.startswith('by hand')), [0]*len(loads)))]), ''],
-             facts('to_fast chose', lambda r: r['chosen']), facts('a check, in steps', lambda r: f"{r['check']:.1f}"),
-             facts('rounds', lambda r: len(r['times'][BASE]))]
+             facts('to_fast chose', lambda r: r['chosen']), facts('rounds', lambda r: len(r['times'][BASE]))]
     memory = [[n, *(f'{saved} / {peak}' if saved else peak for saved, peak in zip(megabytes(n, 0), megabytes(n, 1)))] for n in names]
     return [Table(f"Step time over {BASE}", ['', *loads, 'geometric mean', 'spread'], rows), Table('Saved activations / peak memory (MiB)', ['', *loads], memory)]
 

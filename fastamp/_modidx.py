@@ -186,6 +186,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'fastamp.check.forward._read': ('api/check/forward.html#_read', 'fastamp/check/forward.py'),
                                        'fastamp.check.forward._rounded_to': ( 'api/check/forward.html#_rounded_to',
                                                                               'fastamp/check/forward.py'),
+                                       'fastamp.check.forward.may_overflow': ( 'api/check/forward.html#may_overflow',
+                                                                               'fastamp/check/forward.py'),
                                        'fastamp.check.forward.target_tables': ( 'api/check/forward.html#target_tables',
                                                                                 'fastamp/check/forward.py'),
                                        'fastamp.check.forward.worth_a_look': ( 'api/check/forward.html#worth_a_look',

@@ -177,6 +177,10 @@ def test_an_inline_overflow_that_leaves_the_loss_finite(gain):
     assert findings(around(Block(lambda x: RMSNorm.forward(None, x*gain)), nn.Linear(8, 8)).check_amp(verbose=False)) == [('overflow', '1.fc')]
 
 
+def test_an_overflow_that_only_saturates_a_tanh_is_no_alarm():
+    assert around(Block(lambda x: (x := x*100)*(1 + (.8*(x + .045*x**3)).tanh())/200)).check_amp(verbose=False)
+
+
 def test_many_faulty_blocks_are_found_in_one_pass():
     learn, passes = around(*[Block(lambda x: x + nn.functional.normalize(x*0, dim=1)) for _ in range(40)]), []
     learn.model.register_forward_pre_hook(lambda *_: passes.append(1))

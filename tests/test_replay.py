@@ -145,7 +145,7 @@ def image_model(name): return timm.create_model(name, num_classes=5), torch.rand
 
 MODELS = dict(resnet=lambda: image_model('resnet10t'), convnext=lambda: image_model('convnext_atto'), llama=lambda: language_model('llama'),
               lstm=lambda: (AWD_LSTM(100, 16, 16, 2).eval(), torch.randint(100, (2, 12))),
-              scripted=lambda: (torch.jit.script(cnn()), torch.randn(4, 3, 6, 6)))
+              scripted=lambda: (torch.jit.script(mlp()), torch.randn(4, 8)))
 
 
 @pytest.mark.parametrize('name', MODELS)

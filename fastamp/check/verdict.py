@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 import numpy as np, torch
 from .backward import FAR_OFF
-from .forward import Comparison, Observed, worth_a_look
+from .forward import Comparison, Observed, may_overflow, worth_a_look
 from .outcomes import Agreement, Fault, count_changed, percent
 from .recording import Recording
 from .replay import Replay
@@ -81,8 +81,7 @@ class Replays:
     @cached_property
     def _may_overflow(self) -> set[int]:
         "The calls whose range is worth taking"
-        if self.recording.mode != 'fp16' and self.recording.is_finite: return set()
-        return {i for i, call in enumerate(self.calls) if any(slot and (slot.is_first_in_memory or slot.memory.is_written) for slot in call.results)}
+        return may_overflow(self.calls) if self.recording.mode == 'fp16' or not self.recording.is_finite else set()
 
     def observe(self, repairs:Collection[str], on_cpu:bool=False, **options:Any) -> Observed:
         return Observed(Replay(self.recording.tape, repairs, self.made, on_cpu), self.recording.targets, **options)
