@@ -89,7 +89,8 @@ def time_table(loads):
 
 def memory_table(loads):
     loads = loads | {'A large frozen embedding': (with_frozen_embedding, loads['Transformer'][1])}
-    return Table('Peak memory with checks, over that without', ['', 'bf16', 'lean'], [[name, peak_ratio(*load), peak_ratio(*load, lean=True)] for name, load in loads.items()])
+    rows = [[name, peak_ratio(*load), peak_ratio(*load, lean=True)] for name, load in loads.items()]
+    return Table('Peak memory with checks, over that without', ['', 'bf16', 'lean'], rows)
 
 
 def main():

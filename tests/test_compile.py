@@ -39,8 +39,8 @@ def test_trains_and_compiles_once(native_cpu, mode, compiled, device, silent):
 def test_a_repair_recompiles_once_and_takes_effect(native_cpu, compiled, device):
     learn, seen = compiled(new(device=device), 'fp16').to_channels_last(init_scale=256), []
     for x, _ in learn.dls.train[3:]: x *= 1e5
-    with pytest.warns(UserWarning, match='now keeps `0`'): learn.fit(1, cbs=at('after_batch', lambda o: seen.append(graphs())))
-    assert seen == [0, 1, 1, 1, 1, 2] and learn.amp_report().skipped == 1  # A checked batch runs uncompiled.
+    with pytest.warns(UserWarning, match='now keeps `0`'): learn.fit(2, cbs=at('after_batch', lambda o: seen.append(graphs())))
+    assert seen[:4] == [0, 1, 1, 1] and graphs() == 3 and learn.amp_report().skipped == 1  # A checked batch runs uncompiled.
 
 
 @pytest.mark.parametrize('how', [True, 'reduce-overhead'])

@@ -88,7 +88,7 @@ def _run_checked(dry:DryRun, mode:AMPMode, batch:Any, stage:str, with_loss:bool,
     precision = MixedPrecision(mode, keep_fp32=repairs.asked(), fused=False, lean=['activations'] if repairs.quantizes else False)
     work_on_a_copy(learn, undo)
     repairs.note(checked=None, fallback=None, spared={}, repairs=repairs.made() | repairs.off())
-    state_of(learn).data['scaler'].clear()
+    state_of(learn).data['scaler'] = {}
     snapshot_learner(learn, undo, dry.device, all_params(learn))
     for p in all_params(learn): mute_hooks(p, undo)
     def one_batch() -> None:

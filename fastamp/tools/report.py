@@ -74,7 +74,7 @@ class AMPReport:
 
     def plot(self) -> Any:
         "Plot the skips and repairs over time, with the loss scale of fp16. Returns the axes."
-        return plot_history(self._history, [mode.replace('not recorded', self.amp_mode or '') for mode in self.modes])
+        return plot_history(self._history, {str(self.amp_mode), *self.modes} - {'not recorded'})
 
 @patch
 def amp_report(self:Learner) -> AMPReport:

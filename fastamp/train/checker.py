@@ -9,6 +9,7 @@ __all__ = ['Ration', 'Checker']
 import math
 from collections.abc import Callable
 from functools import partial
+from traceback import clear_frames
 from typing import Any
 from torch import nn
 from ..cast.policy import CastPolicy
@@ -131,7 +132,9 @@ class Checker:
 
     def _judged(self, recording:Recording, ranks:Ranks, may_have_stepped:bool=False) -> Verdict:
         try: verdict, error = judge(recording, may_have_stepped), None
-        except Exception as e: verdict, error = Verdict(), e
+        except Exception as e:
+            verdict, error = Verdict(), e
+            clear_frames(e.__traceback__)  # They hold activations.
         others = next(filter(None, ranks.gather(error and one_line(error))), None)
         self.error = error or (RuntimeError(f'On another rank, {others}') if others else None)
         verdict.spared = {name: why for name, why in verdict.spared.items() if name not in self.repairs.checked['spared']}

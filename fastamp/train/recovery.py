@@ -85,7 +85,9 @@ class Recovery:
         if batch.verdict and batch.verdict.also_in_fp32 and in_data.findings: verdict = batch.verdict
         elif not rationed or checker.may_investigate(batch, bool(in_data.findings), overdraw):
             verdict = checker.investigate(batch, rerun, scaler.loss_scale)
-        if verdict.changes_the_batch and not checker.has_fallen_back: return checker.repair(batch, verdict, scaler)
+        if verdict.changes_the_batch and not checker.has_fallen_back:
+            checker.repair(batch, verdict, scaler)
+            return None
         found = verdict.also_in_fp32 or in_data.also_in_fp32
         sentences = [found and f'{found.reason[0].upper()}{found.reason[1:]}.', checker.divergence(batch, verdict)]
         return ''.join(f'{sentence} ' for sentence in sentences if sentence)
