@@ -70,7 +70,7 @@ def test_tf32_is_checked():
     learn, exact = new().to_fast('fp32', False, False, tf32=True), new()
     with Switch({('addmm', 'BackendSelect'): addmm}).on(Undo()), pytest.warns(UserWarning, match='TF32 is not safe.*does without TF32'): learn.fit(1)
     exact.fit(1)
-    assert learn.recorder.losses[-1] == pytest.approx(exact.recorder.losses[-1], rel=.02) and learn.amp_report().check == 'safe without TF32'
+    assert learn.final_record[0] == pytest.approx(exact.final_record[0], rel=.02) and learn.amp_report().check == 'safe without TF32'
 
 
 @stand_in

@@ -41,6 +41,17 @@ def test_a_checked_fit_peaks_near_an_unchecked_one(name, mode, device, silent):
     assert peak(True)/peak(False) < 1.2
 
 
+def test_a_checked_batch_is_freed_without_the_collector(mode):
+    learn, inputs = make().to_fp16(amp_mode=mode), []
+    def copy_input(learn):
+        learn.xb = learn.x.clone(),
+        inputs.append(weakref.ref(learn.x.untyped_storage()))
+    gc.disable()
+    try: learn.fit(1, cbs=at('before_batch', copy_input))
+    finally: gc.enable()
+    assert [x() for x in inputs] == [None]*6
+
+
 def test_a_checked_model_is_freed(mode):
     learn = make().to_fp16(amp_mode=mode)
     learn.fit(1)

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from fastai.basics import SGD
 from fastai.callback.all import GradientAccumulation
 from helpers import *
+from sick import broken_convolutions
 
 
 def both(new, prepare, epochs=4, lr=1e-2, **kwargs):
@@ -26,6 +27,26 @@ def test_a_loss_that_magnifies_the_outputs_rounding():
         return learn
     learn, exact, warned = both(new, Learner.to_bf16, lr=1e-4)
     assert kept(learn) == ['1'] and final_loss(learn) == pytest.approx(final_loss(exact), rel=.1) and '`1` (Linear)' in warned[0]
+
+
+def test_accumulation_does_not_shrink_the_checked_loss():
+    learn = make(n=4).to_bf16()
+    want = learn.check_amp(verbose=False).loss
+    learn.fit(1, 0., cbs=GradientAccumulation(64))
+    assert learn.amp_report().loss == pytest.approx(want, rel=1e-5)
+
+
+def test_a_kernel_has_not_passed_on_a_zero_gradient():
+    learn = make(cnn).to_bf16()
+    nn.init.zeros_(learn.model[5].weight)
+    with broken_convolutions('noise', backward=True), pytest.warns(UserWarning, match='kernel is wrong'): learn.fit(1)
+
+
+def test_a_batchnorm_that_starts_at_zero_is_no_alarm(silent):
+    learn = make(cnn).to_bf16()
+    nn.init.zeros_(learn.model[1].weight); nn.init.constant_(learn.model[1].bias, 1e-3)
+    learn.fit(2, 2e-6)
+    assert learn.amp_report().check == 'safe'
 
 
 def test_a_loss_whose_gradient_alone_is_wrong():

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..cast.tf32 import forbid_tf32
 from .hooks import HookRecording
 from .outcomes import Fault, percent
-from .replay import is_kept
+from .replay import runs_in_fp32
 from .samples import FAR_OFF, columns, gradient_error, noise_like, peak, relative_error, rms, sample, to_numpy
 from .tape import Call, OperatorMode, Slot, Tape, map_args
 from ..optim.gradients import graph_leaves, graph_nodes, nodes_from
@@ -83,12 +83,12 @@ class BackwardCheck:
         self.faults: list[Fault] = []
         self.best_scale = 0.  # If gradients underflow, a loss scale at which they may not
 
-    def watch(self, tape:Tape, loss:Tensor, scale:Callable[[], float], has_closed_gates:Callable[[], bool], undo:Undo) -> None:
+    def watch(self, tape:Tape, loss:Tensor, scale:Callable[[], float], has_near_zero_scales:Callable[[], bool], undo:Undo) -> None:
         "Watch until `undo` closes, and then fill `faults`. Of several passes, as in the search for a loss scale, the last counts."
         nodes = graph_nodes(loss)
         if not nodes: return
         undo.shadow(self, tape=tape, scale=scale, underflows={}, sums={}, hook=None)
-        undo.append(lambda: self._judge_underflows(nodes, has_closed_gates))
+        undo.append(lambda: self._judge_underflows(nodes, has_near_zero_scales))
         undo.enter(nodes[0].register_prehook, self._start_pass)
         starts, kinds = [call.first_node for call in tape.calls], set()
         def position(node:Any) -> int: return max(bisect_right(starts, node._sequence_nr()) - 1, 0)
@@ -116,7 +116,7 @@ class BackwardCheck:
     def _signature(self, node:Any, call:Call) -> tuple|None:
         "What decides the kernel that `node` runs, if it is one to compare"
         kind, is_16 = _kind(node.__class__), node._input_metadata[0].dtype in (torch.float16, torch.bfloat16)
-        if kind == 'scaling' or not (is_16 and self.mode != 'fp32' and not is_kept(call, self.made) or LAYOUT in self.switches): return None
+        if kind == 'scaling' or not (is_16 and self.mode != 'fp32' and not runs_in_fp32(call, self.made) or LAYOUT in self.switches): return None
         if 'Norm' in node.name():  # Its size does not decide the kernel. Over a few values its gradient is a difference that nearly cancels.
             shape = _shape(node)
             return (type(node), is_16, len(shape)) if len(shape) > 1 and min(shape[-1], math.prod(shape)//shape[1]) >= 8 else None
@@ -141,7 +141,7 @@ class BackwardCheck:
                 return self._add('kernel', position, f"{{}} gives a gradient that is {percent(error)} off from the right inputs, so its kernel is wrong")
             elif may_lose_a_column and _loses_a_column(actual, reference, self.scale()):
                 return self._add('gradient', position, "a part of the gradient in {} underflows in fp16, beside a much larger part")
-        if signature and references and peak(sample(floats(grads)[0])) < math.inf: self.passed.add(signature)
+        if signature and references and 0 < peak(sample(floats(grads)[0])) < math.inf: self.passed.add(signature)
 
     def _is_wrong_for_noise(self, node:Any, grads:tuple, i:int) -> bool:
         "A true gradient may cancel to nothing, and then any rounding is all of it. One that comes from noise does not."
@@ -157,8 +157,8 @@ class BackwardCheck:
                 if on_cpu: self.error = e.with_traceback(None)
         return ()
 
-    def _judge_underflows(self, nodes:list, has_closed_gates:Callable[[], bool]) -> None:
-        if not self.underflows or has_closed_gates(): return
+    def _judge_underflows(self, nodes:list, has_near_zero_scales:Callable[[], bool]) -> None:
+        if not self.underflows or has_near_zero_scales(): return
         reached = nodes_from(nodes[0], cut=self.underflows)
         if len(graph_leaves(reached)) == len(graph_leaves(nodes)): return
         self._add('gradient', max(self.underflows.values()), 'the gradient in {} underflows in fp16, even at the best loss scale')

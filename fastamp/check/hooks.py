@@ -41,7 +41,7 @@ class HookRecording:
         "Whether the tape has all that leads to the results. A tensor from nowhere may be the work of a kernel, or of an inner backward pass."
         tape = self.tape
         others = floats([slot.given for call in tape.calls for slot in call.inputs if slot not in self.incoming])
-        return not (tape.error or tape.differentiates) and (tape.draws or all(self.forward.knows(t) or not t.ndim for t in others))
+        return not (tape.error or tape.differentiates) and (tape.uses_rng or all(self.forward.knows(t) or not t.ndim for t in others))
 
     def _replay(self, factor:float) -> list[Tensor]:
         "The results in fp32, for the incoming gradients times `factor`"

@@ -22,8 +22,9 @@ class Fault(NamedTuple):
     kind: str
     position: int  # On the tape
     reason: str
-    size: float = math.inf
+    severity: float = math.inf
     is_grave: bool = True
+    is_nan: bool = False  # Is a loss or a gradient of the real batch not finite?
 
 def percent(error:float) -> str: return f'{error:.0%}' if error < 10 else 'far'
 
@@ -65,7 +66,7 @@ def _rounding_error(values:np.ndarray, dtype:torch.dtype) -> np.ndarray:
 # %% ../../nbs/api/check/04_outcomes.ipynb #85b7e8f1
 class Column(NamedTuple):
     "The worst column of a table"
-    size: float
+    severity: float
     error: float
     level: float
     spread: float
@@ -98,11 +99,11 @@ def worst_column(
         tolerated = np.where(spread == 0, math.inf, np.where(is_large, np.minimum(tolerated, .1*spread), tolerated))
     if rounded_to and is_large.any():  # Even a perfect model would be this far off.
         error = np.where(is_large, np.maximum(error, _rounding_error(np.abs(level) + 1e-30, rounded_to)), error)
-    sizes = np.nan_to_num(error/(tolerated*(1 + 8/max(rows, _FEW)) + 1e-30), nan=math.inf, posinf=math.inf)
-    worst = sizes.argmax()
-    is_beyond_rounding = sizes[worst] > 3 and error[worst] > 3*ordinary*spread[worst]
+    severities = np.nan_to_num(error/(tolerated*(1 + 8/max(rows, _FEW)) + 1e-30), nan=math.inf, posinf=math.inf)
+    worst = severities.argmax()
+    is_beyond_rounding = severities[worst] > 3 and error[worst] > 3*ordinary*spread[worst]
     is_wholly_wrong = target is not None and error[worst] > .75*rms(reference[:, worst])
-    return Column(float(sizes[worst]), error[worst], level[worst], spread[worst], is_beyond_rounding or is_wholly_wrong)
+    return Column(float(severities[worst]), error[worst], level[worst], spread[worst], is_beyond_rounding or is_wholly_wrong)
 
 # %% ../../nbs/api/check/04_outcomes.ipynb #be52ecd7
 def loss_floor(target:np.ndarray|None, has_labels:bool) -> float:
@@ -111,7 +112,7 @@ def loss_floor(target:np.ndarray|None, has_labels:bool) -> float:
     return .02 if has_labels else 1e-3*float(variance or 1)
 
 def loss_error(actual:float, reference:float, floor:float, items:int) -> float:
-    "The size of the loss's error"
+    "The severity of the loss's error"
     if not math.isfinite(reference): return 0.
     return abs(actual - reference)/(.2*(1 + 2/items)*abs(reference) + floor) if math.isfinite(actual) else math.inf
 

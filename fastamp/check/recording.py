@@ -19,14 +19,14 @@ from .forward import target_tables
 from .outcomes import Fault, predictions_in
 from .tape import Call, Tape
 from ..optim.gradients import grad_norms
-from ..utils.modules import LOSS, label, named_modules
+from ..utils.modules import label, named_modules
 from ..utils.tensors import floats, tensors_in
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/check/10_recording.ipynb #ff1a6833
-def _whose(model:nn.Module, call:Call) -> str: return label(call.module or (LOSS if call.in_loss else ''), model)
+def _whose(model:nn.Module, call:Call) -> str: return label(call.owner, model)
 
-def _has_closed_gates(model:nn.Module) -> bool:
+def _has_near_zero_scales(model:nn.Module) -> bool:
     "Does it have learnt scales that start near zero, like LayerScale? What lies behind them gets next to no gradient, by design."
     scales = [p.detach() for name, p in model.named_parameters() if p.requires_grad and p.numel() == max(p.shape, default=1) and 'bias' not in name]
     return any(0 < p.abs().max() < 2e-4 for p in floats(scales))
@@ -45,6 +45,7 @@ class Recording:
         self.backward = BackwardCheck(self.mode, self.label, policy.keep_fp32, switches, set() if passed is None else passed)
         self.tape = Tape(policy.device.type, notes_rounding=quantizes)
         self.tape.wrap_hook = partial(self.backward.wrap_hook, proxy(self.tape))
+        self.reference_repairs = [*switches, ''] if policy.mode else self.switches  # Those that make it plain fp32
         self.targets: Any = ()
         self.loss: float|None = None
         self.scale = 1.
@@ -79,7 +80,7 @@ class Recording:
 
     def watch_backward(self, loss:Tensor, scale:Callable[[], float], undo:Undo) -> None:
         "Watch the backward pass from `loss`, which runs under the loss `scale` before `undo` closes"
-        if self.is_finite and self.tape.calls: self.backward.watch(self.tape, loss, scale, partial(_has_closed_gates, self.policy.model), undo)
+        if self.is_finite and self.tape.calls: self.backward.watch(self.tape, loss, scale, partial(_has_near_zero_scales, self.policy.model), undo)
 
     def end_backward(self, scale:float, weights:Sequence[Tensor]=()) -> None:
         "Note the loss scale of the pass, and whether it has left finite gradients in `weights`"
@@ -90,10 +91,12 @@ class Recording:
         "What went wrong in the real batch"
         end = len(self.tape.calls) - 1
         if self.error:
-            where = 'the backward pass' if self.has_ended else label(self.tape.stack[-1] if self.tape.stack else LOSS, self.policy.model)
-            return Fault('unsupported', end, f"{where} fails in {self.mode}: {_gist(self.error)}")
-        if not self.is_finite: return Fault('overflow', end, f"the {'prediction' if self.loss is None else 'loss'} is finite in fp32, and not in {self.mode}")
-        if not self.has_finite_gradients: return Fault('gradient', end, f"the gradients are finite in fp32, and at no loss scale in {self.mode}")
+            in_module = label(self.tape.stack[-1], self.policy.model) if self.tape.stack else 'the loss or a callback'
+            return Fault('unsupported', end, f"{'the backward pass' if self.has_ended else in_module} fails in {self.mode}: {_gist(self.error)}")
+        what = 'prediction' if self.loss is None else 'loss'
+        if not self.is_finite: return Fault('overflow', end, f"the {what} is finite in fp32, and not in {self.mode}", is_nan=True)
+        how = 'at no loss scale' if self.mode == 'fp16' else 'not'
+        if not self.has_finite_gradients: return Fault('gradient', end, f"the gradients are finite in fp32, and {how} in {self.mode}", is_nan=True)
         return next(iter(self.backward.faults), None)
 
 def _gist(error:Exception) -> str:

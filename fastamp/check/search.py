@@ -9,9 +9,8 @@ __all__ = ['cost_of', 'nearest_modules', 'smallest_repair']
 from collections.abc import Callable, Collection
 from functools import cache
 from torch import nn
-from .replay import is_kept
+from .replay import runs_in_fp32
 from .tape import Call
-from ..utils.modules import LOSS
 
 # %% ../../nbs/api/check/09_search.ipynb #116897ca
 def cost_of(modules:dict[str, nn.Module], name:str) -> int:
@@ -20,7 +19,7 @@ def cost_of(modules:dict[str, nn.Module], name:str) -> int:
 
 def nearest_modules(calls:list[Call], modules:dict[str, nn.Module], made:Collection[str]) -> list[str]:
     "The modules that made `calls` and are not in fp32 yet, the latest first. One whose children hold most of the model comes last."
-    names = dict.fromkeys(call.module or (LOSS if call.in_loss else '') for call in reversed(calls) if call.func and not is_kept(call, made))
+    names = dict.fromkeys(call.owner for call in reversed(calls) if call.func and not runs_in_fp32(call, made))
     half = cost_of(modules, '')/2
     def is_most_of_the_model(name:str) -> bool: return name in modules and any(modules[name].children()) and cost_of(modules, name) > half
     return sorted(filter(None, names), key=is_most_of_the_model)

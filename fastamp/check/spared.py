@@ -6,7 +6,6 @@
 __all__ = ['TwoWaySaver', 'rounding_errors']
 
 # %% ../../nbs/api/check/08_spared.ipynb #a1184073
-from collections.abc import Collection
 from typing import Any
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ class TwoWaySaver(Saver):
         exact, axis, self.has_rounded = t.detach(), self.axis, True
         return lambda: squeezed(exact, axis, kind)() if self.rounds else exact
 
-def _gradient_error(replay:Replay, call:Call, saver:TwoWaySaver) -> float:
+def _error_in_8_bits(replay:Replay, call:Call, saver:TwoWaySaver) -> float:
     "How far off the gradients of `call` are, when it saves in 8 bits"
     leaves, saver.has_rounded = [], False
     def fetch(slot:Slot) -> Tensor:
@@ -44,12 +43,12 @@ def _gradient_error(replay:Replay, call:Call, saver:TwoWaySaver) -> float:
         return to_numpy(torch.stack([sample(g).float() for g in tensors_of(torch.autograd.grad(out, leaves, grad, retain_graph=True, allow_unused=True))]))
     return float(relative_error(gradients(True), gradients(False)).max())
 
-def rounding_errors(tape:Tape, repairs:Collection[str]=()) -> dict[str, float]:
+def rounding_errors(tape:Tape) -> dict[str, float]:
     "For each module, the largest relative error that saving in 8 bits gives to one of its gradients"
-    replay, saver, errors = Replay(tape, repairs), TwoWaySaver(tape.device_type), dict[str, float]()
+    replay, saver, errors = Replay(tape), TwoWaySaver(tape.device_type), dict[str, float]()
     def see(position:int, call:Call, results:list[Tensor]) -> None:
         if KINDS.get(call.name, 'positive') == 'positive' or call.in_loss: return  # A ReLU needs only the signs, which are kept.
         if not (call.autocast and call.grad and any(slot.may_round for slot in call.inputs)): return
-        errors[call.module] = max(_gradient_error(replay, call, saver), errors.get(call.module, 0.))
+        errors[call.module] = max(_error_in_8_bits(replay, call, saver), errors.get(call.module, 0.))
     replay.run(see)
     return errors

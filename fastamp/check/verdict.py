@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 import numpy as np, torch
-from .forward import Comparison, Observed, may_overflow, worth_a_look
+from .forward import Comparison, Observed, may_overflow, near_overflow
 from .outcomes import Agreement, Fault, count_changed, percent
 from .recording import Recording
 from .replay import Replay
-from .samples import FAR_OFF, relative_error
+from .samples import FAR_OFF, peak, relative_error
 from .search import cost_of, nearest_modules, smallest_repair
 from .spared import rounding_errors
 from ..utils.hardware import out_of_memory
@@ -74,7 +74,6 @@ class Replays:
     "Compares replays of `recording` with its reference"
     def __init__(self, recording:Recording):
         self.recording, self.calls, self.made = recording, recording.tape.calls, [*recording.policy.keep_fp32, *recording.policy.off]
-        self.everything = [*recording.switches, ''] if recording.policy.mode else recording.switches
         self._reference: Observed|None = None
 
     @cached_property
@@ -89,22 +88,23 @@ class Replays:
         "It is replayed anew only if it lacks a range. If memory runs out on the device, it runs on the CPU."
         if self._reference and all(position in self._reference.ranges for position in ranges_at): return self._reference
         wanted = self._may_overflow if ranges_at else ()
-        try: self._reference = self.observe(self.everything, ranges_at=wanted)
+        try: self._reference = self.observe(self.recording.reference_repairs, ranges_at=wanted)
         except RuntimeError as e:
             if not out_of_memory(e): raise
             self._reference = None
-        self._reference = self._reference or self.observe(self.everything, on_cpu=True, ranges_at=wanted)
+        self._reference = self._reference or self.observe(self.recording.reference_repairs, on_cpu=True, ranges_at=wanted)
         return self._reference
 
     def compare(self, repairs:Collection[str], stop:int|None=None) -> Comparison:
         r, actual = self.recording, self.observe(repairs, ranges_at=self._may_overflow, stop=stop)
-        reference = self.reference(worth_a_look(actual, self.calls))
+        reference = self.reference(near_overflow(actual, self.calls))
         return Comparison(self.calls, actual, reference, r.mode, r.label, r.target_tables, r.has_labels, max(count_items(r.inputs), 1))
 
     def repair_for(self, fault:Fault, repairs:list[str]) -> list[str]|None:
         "What to add to `repairs` so that `fault` is gone, and not just under its limit"
+        cured_below = min(max(fault.severity/3, 1/3), .7)  # A third of what it was, and well within the tolerance
         def cures(names:list[str]) -> bool:
-            left = self.compare([*repairs, *names], stop=fault.position).faults(least=min(max(fault.size/3, 1/3), .7))
+            left = self.compare([*repairs, *names], stop=fault.position).faults(least=cured_below)
             return not any((f.kind, f.position) == (fault.kind, fault.position) for f in left)
         r = self.recording
         switches = [name for name in r.switches if name not in repairs]
@@ -128,7 +128,7 @@ class Replays:
         return None
 
 def _any_repair(modules:list[str], switches:list[str], may_fall_back:bool, cures:Callable, cost:Callable) -> list[str]|None:
-    "The smallest repair by modules, else with switches too, else with the whole model in fp32"
+    "One switch if that is a cure, else the smallest repair by modules and switches, else the whole model in fp32"
     for name in switches:
         if cures([name]): return [name]
     return smallest_repair([*modules, *switches], cures, cost) or smallest_repair([*switches, ''] if may_fall_back else [], cures, cost)
@@ -156,7 +156,7 @@ def _agreement(comparison:Comparison, recording:Recording) -> Agreement:
     changed = count_changed(actual.answers, reference.answers, recording.targets)
     return Agreement(items=count_items(recording.inputs), predictions=len(reference.answers), changed=changed, loss=loss, fp32_loss=fp32_loss, step=None)
 
-def _prove(comparison:Comparison, recording:Recording) -> None:
+def _require_same_loss(comparison:Comparison, recording:Recording) -> None:
     "Raise unless the replay has given the real loss. Dropout is left out of a replay, so with it nothing can be told."
     real, replayed = recording.loss, comparison.actual.loss
     if real is None or replayed is None or recording.tape.has_dropout or not math.isfinite(real + replayed): return
@@ -166,13 +166,14 @@ def _prove(comparison:Comparison, recording:Recording) -> None:
 def _is_wrong_kernel(fault:Fault, repair:list[str], replays:Replays) -> bool:
     "Whether the layer that repairs `fault` is far off on the very numbers that it gets in 16 bits"
     calls, errors = replays.calls, []
-    at = next((i for i in range(fault.position, -1, -1) if calls[i].func and [calls[i].module] == repair and calls[i].autocast), None)
-    if at is None or calls[at].name not in ('linear', 'conv1d', 'conv2d', 'conv3d') or 'limit' in fault.reason: return False
+    products = [i for i, call in enumerate(calls[:fault.position + 1]) if call.name in ('linear', 'conv1d', 'conv2d', 'conv3d') and call.autocast]
+    at = next((i for i in reversed(products) if [calls[i].owner] == repair), None)
+    if at is None: return False
     replay = Replay(replays.recording.tape)
     def see(position:int, call:Any, results:list) -> None:
         if position != at: return
         reference, = replay.compute(call, lambda slot: replay.value(slot).to(call.autocast).float(), None)
-        if all_finite(reference): errors.append(float((results[0] - reference).norm().nan_to_num(math.inf)/reference.norm()))
+        if peak(reference) < torch.finfo(call.autocast).max: errors.append(float((results[0] - reference).norm().nan_to_num(math.inf)/reference.norm()))
     replay.run(see, stop=at)
     return max(errors, default=0.) > FAR_OFF
 
@@ -181,14 +182,15 @@ def _is_wrong_kernel(fault:Fault, repair:list[str], replays:Replays) -> bool:
 def judge(recording:Recording, may_have_stepped:bool=False) -> Verdict:
     "Find the forward pass's faults and their repairs, with none of the user's code. It raises if it cannot tell."
     if problem := recording.tape.error or recording.backward.error: raise problem
-    replays, verdict, tolerated = Replays(recording), Verdict(), set()
+    replays, verdict, handled = Replays(recording), Verdict(), set()
     comparison = replays.compare([])
     verdict.errors = {replays.calls[position].module: error for position, error in comparison.errors.items()}
-    if not _is_finite(comparison.reference) and not (recording.is_finite or comparison.faults()[:1] and all_finite(recording.inputs)):
-        return Verdict([_source_of_nan(replays)])
-    if not may_have_stepped: _prove(comparison, recording)
-    while fault := next((f for f in comparison.faults() if (f.kind, f.position) not in tolerated), None):
-        tolerated.add((fault.kind, fault.position))
+    if not (recording.is_finite or _is_finite(comparison.reference)):
+        comes_from_a_fault = comparison.faults() and all_finite(recording.inputs)  # A given tensor may carry a 16-bit NaN into the reference.
+        if not comes_from_a_fault: return Verdict([_source_of_nan(replays)])
+    if not may_have_stepped: _require_same_loss(comparison, recording)
+    while fault := next((f for f in comparison.faults() if (f.kind, f.position) not in handled), None):
+        handled.add((fault.kind, fault.position))
         repair = replays.repair_for(fault, [*verdict.repairs])
         if not repair: continue
         if _is_wrong_kernel(fault, repair, replays):
@@ -222,9 +224,9 @@ def judge_by_rerunning(
         return fault, [*filter(None, dict.fromkeys([*at_error, *before, *after, *later, LOSS]))] if policy.mode else []
     policy, calls, verdict = recording.policy, recording.tape.calls, Verdict()
     fault, modules = next(filter(None, ranks.gather(plan())))
-    in_fp32 = fails([*recording.switches, ''] if policy.mode else recording.switches)
+    in_fp32 = fails(recording.reference_repairs)
     if in_fp32:
-        if 'finite' in in_fp32.reason and not recording.error: verdict.findings.append(nan_in_fp32('is a gradient' if in_fp32.kind == 'gradient' else 'is in the result'))
+        if in_fp32.is_nan and not recording.error: verdict.findings.append(nan_in_fp32('is a gradient' if in_fp32.kind == 'gradient' else 'is in the result'))
         return verdict
     switches = [SCALE] if fault.kind == 'scale' else recording.switches
     repair = _any_repair(modules, switches, bool(policy.mode), cures, partial(cost_of, recording.modules))

@@ -24,7 +24,7 @@ from .changes import review_changes
 from .dryrun import in_dry_run
 from .plugin import in_lr_find, is_distributed, layout_of
 from .repairs import Repairs
-from .schedule import Schedule
+from .schedule import Backlog, Schedule
 from ..utils.display import one_line
 from ..utils.hardware import has_tf32
 from ..utils.modules import LAYOUT, TF32
@@ -81,7 +81,7 @@ class Checker:
         if not self.enabled or self.has_fallen_back and not batch.is_trial: return
         if batch.is_due is None: batch.is_due = self._is_due(batch, policy)
         if batch.is_due: return self._record(batch, policy)
-        if self.is_opaque or self._checks_only_once() or self.schedule.failures: return
+        if self.is_opaque or self._checks_only_once() or self.schedule.backlogs[_stage(batch)].failures: return
         for name, m in self.schedule.idle.get(_stage(batch), {}).items():
             intercept(batch.through_tape, m, partial(self._call_unseen, batch, policy, name, m))
 
@@ -89,7 +89,7 @@ class Checker:
 
     def _is_due(self, batch:Batch, policy:CastPolicy) -> bool:
         self.rations[_stage(batch)].earn()
-        if self._checks_only_once() and (self.schedule.holds or self.schedule.failures > 1): return False
+        if self._checks_only_once() and (self.schedule.verdict_holds or self.schedule.backlogs[_stage(batch)].failures > 1): return False
         if not self.schedule.is_due(_stage(batch), self.in_fit, self.ranks(batch.training)): return False
         return bool(policy.mode or self._switches(policy)) and not any(map(nn.parameter.is_lazy, self.learn.model.parameters()))
 
@@ -116,13 +116,13 @@ class Checker:
 
     # Judging
 
-    def judge(self, batch:Batch, scaler:LossScaler, may_have_stepped:bool=False) -> bool:
+    def must_take_back(self, batch:Batch, scaler:LossScaler, may_have_stepped:bool=False) -> bool:
         "Give the recorded batch its verdict. Returns whether it must be taken back."
         recording, ranks = batch.recording, self.ranks(batch.training)
         assert recording
-        batch.verdict = verdict = self._judged(recording, ranks, may_have_stepped)
+        batch.verdict = verdict = self._verdict_of_all_ranks(recording, ranks, may_have_stepped)
         if self.error or verdict.also_in_fp32:
-            self._inconclusive(verdict)
+            self._inconclusive(batch, verdict)
             return False
         best_scale = min(*ranks.gather(recording.backward.best_scale), MAX_SCALE)
         if best_scale > scaler.loss_scale and scaler.is_enabled() and not batch.has_new_scale: verdict.scale = best_scale
@@ -130,7 +130,7 @@ class Checker:
         self.confirm(batch, verdict)
         return False
 
-    def _judged(self, recording:Recording, ranks:Ranks, may_have_stepped:bool=False) -> Verdict:
+    def _verdict_of_all_ranks(self, recording:Recording, ranks:Ranks, may_have_stepped:bool=False) -> Verdict:
         try: verdict, error = judge(recording, may_have_stepped), None
         except Exception as e:
             verdict, error = Verdict(), e
@@ -140,22 +140,22 @@ class Checker:
         verdict.spared = {name: why for name, why in verdict.spared.items() if name not in self.repairs.checked['spared']}
         return verdict.shared(ranks)
 
-    def _inconclusive(self, verdict:Verdict) -> None:
-        self.schedule.note_failure()
+    def _inconclusive(self, batch:Batch, verdict:Verdict) -> None:
+        self.schedule.note_failure(_stage(batch))
         self.found.findings += [verdict.also_in_fp32] if verdict.also_in_fp32 else []
         if self.error: self._note_verdict(f'could not run: {one_line(self.error)}', {})
-        elif not self.schedule.holds: self._note_verdict(f'not a matter of precision: {verdict.findings[0].reason}', {})
+        elif not self.schedule.verdict_holds: self._note_verdict(f'not a matter of precision: {verdict.findings[0].reason}', {})
 
-    def give_up(self, error:Exception) -> None:
+    def give_up(self, batch:Batch, error:Exception) -> None:
         "The batch could not be recorded"
         self.error = error
-        self._inconclusive(Verdict())
+        self._inconclusive(batch, Verdict())
 
     def confirm(self, batch:Batch, verdict:Verdict) -> None:
         "Store that the batch has passed, with the repairs that the model now has"
         repairs, recording = self.repairs, batch.recording
         assert recording
-        if not self.schedule.holds:
+        if not self.schedule.verdict_holds:
             self.schedule.restart()
             repairs.note(fallback=None)
             repairs.note_conditions(batch.training)
@@ -191,7 +191,7 @@ class Checker:
         ranks, recording, verdict = self.ranks(batch.training), rerun([]), Verdict()
         if not ranks.any(recording.failure()): verdict.scale = recording.scale if recording.scale != scale and recording.has_gradients else None
         else:
-            if not ranks.any(recording.error or recording.backward.faults): verdict = self._judged(recording, ranks)
+            if not ranks.any(recording.error or recording.backward.faults): verdict = self._verdict_of_all_ranks(recording, ranks)
             if not verdict.repairs and not self.cause_in_data(batch.training).findings:
                 by_rerunning = judge_by_rerunning(recording, rerun, ranks)
                 if by_rerunning.repairs or not verdict.findings: verdict = by_rerunning
@@ -218,7 +218,7 @@ class Checker:
             total.findings = [f for f in (*total.findings, *verdict.findings) if f.kind != 'fp32']
             total.spared |= verdict.spared
         self.found.errors = self.found.errors or verdict.errors
-        self.schedule.is_owed, self.schedule.batches_to_wait = True, 0
+        self.schedule.backlogs[_stage(batch)] = Backlog(is_owed=True)
         self.revision += 1
 
     def announce(self) -> None:

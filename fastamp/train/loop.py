@@ -13,6 +13,7 @@ from traceback import clear_frames
 from typing import Any
 from fastai.callback.core import CancelBatchException, CancelStepException
 from fastai.learner import Learner
+from fastai.torch_core import find_bs
 from fastcore.basics import noop
 from ..cast.policy import may_use_bce
 from ..check.recording import Recording
@@ -165,7 +166,7 @@ class BatchGuard(Plugin):
         earlier_loss, scale_state, rerun = vars(learn).get('loss'), dict(fit.scaler.state), partial(self._rerun, run)
         try:
             self._run(run)
-            if not batch.training: _judge(fit)
+            if not batch.training: _stop_if_faulty(fit)
             is_stopped = False
         except _Stop: is_stopped = True
         except CancelBatchException:
@@ -247,14 +248,14 @@ class BatchGuard(Plugin):
         fit.put_finished_gradients_back()
         fit.zeros.fill()
         batch.phase = Phase.GRADIENTS
-        _judge(fit)
+        _stop_if_faulty(fit)
 
     def before_step(self) -> None:
         "Skip the step if the gradients are not finite. Once the loss scale is found, this is the step's one wait for the device."
         fit = self._fit
         if fit.batch.phase is Phase.WAITING: return
         fit.zeros.fill()
-        _judge(fit, may_have_stepped=True)  # If a callback has done the backward pass its own way
+        _stop_if_faulty(fit, may_have_stepped=True)  # If a callback has done the backward pass its own way
         fit.scaler.start_step()
         self.__dict__['skipped'] = not fit.read_gradients()
         if self.skipped:
@@ -304,31 +305,39 @@ def _prepare_step(fit:Fit) -> None:
     elif not users_handle(learn, *BEFORE_BACKWARD): fit.zeros.release_unused()
     fit.lean.take_steps(batch.through_step, fit.state.data['steps'], batch.recipe)
 
+def _whole_loss(learn:Learner) -> Any:
+    "The loss that is differentiated, before `GradientAccumulation` took the batch's share of it"
+    accumulation = vars(learn).get('gradient_accumulation')
+    if not (learn.training and accumulation in learn.cbs.items and accumulation.run): return learn.loss_grad  # type: ignore[union-attr]
+    return learn.loss_grad*(accumulation.n_acc/find_bs(learn.yb))  # type: ignore[union-attr]
+
 def _end_forward(fit:Fit) -> None:
     "Stop recording. This is where the ranks learn whether the forward pass has failed on any."
     batch, learn, recording = fit.batch, fit.learn, fit.batch.recording
-    if recording is None or recording.has_ended: return batch.through_tape.close()
+    is_recording = recording is not None and not recording.has_ended
+    loss = _whole_loss(learn) if is_recording and len(learn.yb) else None
     batch.through_tape.close()
-    recording.end_forward(learn.pred, learn.loss_grad if len(learn.yb) else None, learn.yb)
+    if not (recording and is_recording): return
+    recording.end_forward(learn.pred, loss, learn.yb)
     if batch.stops_before_backward: raise _Stop()
     batch.all_ranks_stopped = not batch.is_trial and fit.checker.ranks(batch.training).any(False)
     if batch.all_ranks_stopped: raise RuntimeError("The forward pass failed on another rank.")
     if batch.training and not batch.is_trial: fit.save_gradients()
 
-def _judge(fit:Fit, may_have_stepped:bool=False) -> None:
+def _stop_if_faulty(fit:Fit, may_have_stepped:bool=False) -> None:
     "Judge a recorded batch, once, and stop it if it needs a repair"
     batch, recording = fit.batch, fit.batch.recording
     if recording is None or batch.verdict or not recording.has_ended: return
     if batch.training: recording.end_backward(fit.scaler.loss_scale, fit.params if batch.is_trial else ())
     if batch.is_trial: raise _Stop()
     steps_in_backward = any(p._post_accumulate_grad_hooks for p in fit.params)  # type: ignore[attr-defined]
-    if fit.checker.judge(batch, fit.scaler, may_have_stepped or steps_in_backward): raise _Stop()
+    if fit.checker.must_take_back(batch, fit.scaler, may_have_stepped or steps_in_backward): raise _Stop()
 
 def _judge_too_late(fit:Fit) -> None:
     "Judge a batch that callbacks have cancelled or stepped by themselves. A repair then serves the next one."
     batch = fit.batch
     if batch.recording is None or batch.verdict or not batch.recording.has_ended: return
-    if fit.checker.judge(batch, fit.scaler, may_have_stepped=True): fit.checker.repair(batch, batch.verdict, fit.scaler)  # type: ignore[arg-type]
+    if fit.checker.must_take_back(batch, fit.scaler, may_have_stepped=True): fit.checker.repair(batch, batch.verdict, fit.scaler)  # type: ignore[arg-type]
 
 def _repair(fit:Fit, rerun:Rerun) -> None:
     "Repair what the check has stopped the batch for. A fault in the backward pass is looked into by trials."
@@ -353,7 +362,7 @@ def _remove_cause(fit:Fit, error:BaseException, rerun:Rerun) -> bool:
     if layout and layout._backs_out(error): return True
     if recording and out_of_memory(error) and not batch.verdict and ranks.size == 1:  # A recorded batch holds a little more.
         clear_frames(error.__traceback__)
-        fit.checker.give_up(error)
+        fit.checker.give_up(batch, error)
         batch.is_due = False
         return True
     is_repaired = fit.recovery.try_repairing_error(error, batch, fit.scaler, fit.policy.mode, rerun)
@@ -379,9 +388,10 @@ def _review_prediction(fit:Fit, rerun:Rerun) -> bool:
     after = fit.rollback.save_references()
     only_loss_is_bad = math.isfinite(fit.read_size(_without_masks(learn.pred), Ranks()))
     batch.saved.restore()
-    batch.is_due = fit.recovery.try_repairing_prediction(batch, fit.scaler, rerun)
-    if only_loss_is_bad and not batch.is_due: after.restore()  # A recurrent model goes on from the state that it reached.
-    return batch.is_due
+    is_repaired = fit.recovery.try_repairing_prediction(batch, fit.scaler, rerun)
+    if is_repaired: batch.is_due = True
+    elif only_loss_is_bad: after.restore()  # A recurrent model goes on from the state that it reached.
+    return is_repaired
 
 def _without_masks(pred:Any) -> Any:
     "`pred` with no -inf, which is a fair value for a masked class"

@@ -108,7 +108,7 @@ class Recovery:
     def try_repairing_prediction(self, batch:Batch, scaler:LossScaler, rerun:Rerun) -> bool:
         "Look into a batch that does not train and was not finite. Returns whether the model has been repaired."
         cause = self._look_into(batch, scaler, rerun)
-        if cause: self.warn_once('valid', messages.bad_prediction('loss' if len(self.learn.yb) else 'prediction', self.learn.iter, cause))
+        if cause is not None: self.warn_once('valid', messages.bad_prediction('loss' if len(self.learn.yb) else 'prediction', self.learn.iter, cause))
         return cause is None
 
     def warn_if_unchecked(self) -> None:
