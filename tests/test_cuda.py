@@ -68,7 +68,7 @@ def test_tf32_is_checked():
         for x, _ in (*learn.dls.train, *learn.dls.valid): x.div_(100).add_(40)
         return learn
     learn, exact = new().to_fast('fp32', False, False, tf32=True), new()
-    with Switch({('addmm', 'BackendSelect'): addmm}).on(Undo()), pytest.warns(UserWarning, match='TF32 is not safe.*does without TF32'): learn.fit(1)
+    with Switch({('addmm', 'BackendSelect'): addmm}).on(Undo()), pytest.warns(UserWarning, match='TF32 is not safe.*switches off TF32'): learn.fit(1)
     exact.fit(1)
     assert learn.final_record[0] == pytest.approx(exact.final_record[0], rel=.02) and learn.amp_report().check == 'safe without TF32'
 

@@ -64,6 +64,20 @@ def test_one_coarse_channel_of_an_image(axis):
     assert [f[:2] for f in learn.check_amp('bf16', verbose=False).findings] == [('coarse', '0')]
 
 
+def test_an_output_that_is_wholly_wrong_is_never_tolerated():
+    class Faint(nn.Sequential):
+        def forward(self, x): return (super().forward(x)*1e-8).float()*1e8
+    learn, exact, warned = both(lambda: make(lambda: Faint(*linear())), Learner.to_fp16)
+    assert kept(learn) == ['1'] and final_loss(learn) == pytest.approx(final_loss(exact), rel=.1)
+
+
+def test_the_report_shows_a_repair_made_after_the_last_step():
+    learn = make(linear).to_fp16()
+    learn.fit(1)
+    with pytest.warns(UserWarning, match='The 6 steps so far ran without that'): learn.get_preds(dl=[(torch.randn(4, 8)*1e6,)])
+    assert 'predicting in fp16, fp32: 0' in repr(learn.amp_report()) and kept(learn) == []
+
+
 def test_a_floor_that_shows_only_as_the_loss_falls():
     def new():
         learn = make(linear, n=40, target=lambda y: 12 + y/4)
@@ -131,7 +145,7 @@ def test_a_layout_that_changes_the_result_is_left(prepare):
         def forward(self, x): return x.as_strided((len(x), 8), (x[0].numel(), 16))
     def new(): return make(lambda: nn.Sequential(nn.Conv2d(3, 8, 3), FirstPixels(), nn.Linear(8, 1)), shape=(3, 6, 6))
     learn, exact, warned = both(new, prepare, 2)
-    assert final_loss(learn) == pytest.approx(final_loss(exact), rel=.05) and len(warned) == 1 and 'does without channels-last' in warned[0]
+    assert final_loss(learn) == pytest.approx(final_loss(exact), rel=.05) and len(warned) == 1 and 'switches off channels-last' in warned[0]
     assert (learn.amp_report().layout, kept(learn)) == ('contiguous', [])
     with learn.amp_ctx(): assert learn.model[0](learn.dls.train[0][0]).is_contiguous()
 
@@ -160,7 +174,7 @@ def test_code_that_the_loss_scale_does_not_pass_through(add, device):
         return learn
     learn, exact, warned = both(new, Learner.to_fp16, 2, .05)
     torch.testing.assert_close(learn.model.state_dict(), exact.model.state_dict(), atol=5e-3, rtol=0)
-    assert len(warned) == 1 and 'does without the loss scale' in warned[0] and (kept(learn), learn.amp_report().loss_scale) == ([], None)
+    assert len(warned) == 1 and 'switches off the loss scale' in warned[0] and (kept(learn), learn.amp_report().loss_scale) == ([], None)
 
 
 @pytest.mark.parametrize('lean', [False, True])

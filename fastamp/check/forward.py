@@ -27,7 +27,7 @@ def _read(tensors:dict[Any, Tensor]) -> dict[Any, np.ndarray]:
     "Tensors of one shape as arrays, in one wait for the device"
     if not tensors: return {}
     device = next(iter(tensors.values())).device
-    return dict(zip(tensors, to_numpy(torch.stack([t.to(device, torch.float32) for t in tensors.values()]))))
+    return dict(zip(tensors, to_numpy(torch.stack([t.to(device) for t in tensors.values()]))))
 
 def _channel_scales(batch_norm:Call) -> Any:
     "What the normalised channels are multiplied by. One that is turned down counts for less."
@@ -197,11 +197,11 @@ class Comparison:
         if actual.tables:
             bias, ordinary = None if actual.bias is None else to_numpy(actual.bias), 5*self._one_rounding
             worst = max(worst_column(a, b, y, self.has_labels, bias, ordinary, _rounded_to(a)) for a, b, y in zip(actual.tables, reference.tables, self.targets))
-            reason = f"a column of the output is off by {worst.error:.3g}, where its values lie near {worst.level:.4g} and vary by {worst.spread:.3g}"
+            reason = f"column {worst.number} of an output is off by {worst.error:.3g}, where its values lie near {worst.level:.4g} and vary by {worst.spread:.3g}"
             if worst.severity > least: yield Fault('coarse', end - 1, reason, worst.severity, worst.is_grave)
         if actual.loss is not None and reference.loss is not None:
             severity = loss_error(actual.loss, reference.loss, self.loss_floor, self.items)
-            if severity > least: yield Fault('loss', end, f"the loss is {actual.loss:.4g}, and {reference.loss:.4g} in fp32", severity, severity > 3)
+            if severity > least: yield Fault('loss', end, f"the loss is {actual.loss:.4g}, but {reference.loss:.4g} in fp32", severity, severity > 3)
 
 def _rounded_to(table:np.ndarray) -> torch.dtype|None:
     "The 16-bit dtype that holds all these values exactly, if one does"

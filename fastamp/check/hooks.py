@@ -32,10 +32,10 @@ class HookRecording:
         scaled = self._replay(1.)
         true = scaled if scale == 1 else self._replay(1/scale)
         if max((gradient_error(a/scale, b) for a, b in zip(scaled, true)), default=0.) > .02:
-            return 'scale', "a hook or custom function in {} does not pass the loss scale on to its gradients"
+            return 'scale', "a hook or custom function at {} does not pass the loss scale on to its gradients"
         error = max(map(gradient_error, floats(results), scaled), default=0.)
-        what = 'underflows in fp16' if peak(results) < torch.finfo(torch.float16).tiny else f'is {percent(error)} off'
-        return ('gradient', f"the gradient from a hook or custom function in {{}} {what}") if error > FAR_OFF else None
+        what = 'underflows in fp16' if scale != 1 and peak(results) < torch.finfo(torch.float16).tiny else f'is {percent(error)} off'
+        return ('gradient', f"the gradient from a hook or custom function at {{}} {what}") if error > FAR_OFF else None
 
     def _is_whole(self) -> bool:
         "Whether the tape has all that leads to the results. A tensor from nowhere may be the work of a kernel, or of an inner backward pass."

@@ -67,6 +67,7 @@ def _rounding_error(values:np.ndarray, dtype:torch.dtype) -> np.ndarray:
 class Column(NamedTuple):
     "The worst column of a table"
     severity: float
+    number: int
     error: float
     level: float
     spread: float
@@ -100,10 +101,12 @@ def worst_column(
     if rounded_to and is_large.any():  # Even a perfect model would be this far off.
         error = np.where(is_large, np.maximum(error, _rounding_error(np.abs(level) + 1e-30, rounded_to)), error)
     severities = np.nan_to_num(error/(tolerated*(1 + 8/max(rows, _FEW)) + 1e-30), nan=math.inf, posinf=math.inf)
-    worst = severities.argmax()
-    is_beyond_rounding = severities[worst] > 3 and error[worst] > 3*ordinary*spread[worst]
-    is_wholly_wrong = target is not None and error[worst] > .75*rms(reference[:, worst])
-    return Column(float(severities[worst]), error[worst], level[worst], spread[worst], is_beyond_rounding or is_wholly_wrong)
+    is_wholly_wrong = (error > .75*rms(reference, 0)) & (error > .1*spread) & (spread > 0) & (target is not None and rows >= _FEW)
+    severities = np.where(is_wholly_wrong, np.maximum(severities, 2), severities)
+    worst = int(severities.argmax())
+    is_grave = is_wholly_wrong[worst] or severities[worst] > 3 and error[worst] > 3*ordinary*spread[worst]
+    where = level[worst] if rounded_to and is_large[worst] else reference[:, worst].mean()
+    return Column(float(severities[worst]), worst, error[worst], where, spread[worst], is_grave)
 
 # %% ../../nbs/api/check/04_outcomes.ipynb #be52ecd7
 def loss_floor(target:np.ndarray|None, has_labels:bool) -> float:

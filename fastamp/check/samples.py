@@ -36,7 +36,7 @@ def columns(t:Tensor, axis:int, most:int=256) -> Tensor:
     offsets, length = _offsets(tuple(shape), tuple(strides), min(math.prod(shape), most, max(32, 2**16//width)))
     return t.as_strided((length, width), (1, step)).index_select(0, offsets.to(t.device))
 
-def to_numpy(t:Tensor) -> np.ndarray: return t.cpu().double().numpy(force=True)
+def to_numpy(t:Tensor) -> np.ndarray: return t.float().numpy(force=True).astype(float)
 
 def noise_like(t:Tensor) -> Tensor:
     "Fixed values that look like normal random numbers, with the shape, layout and dtype of `t`. No global generator is used."

@@ -122,9 +122,9 @@ class Replays:
         if actual.loss is None or reference.loss is None: return None
         if actual.gradient is not None and reference.gradient is not None:
             error = float(relative_error(actual.gradient, reference.gradient))
-            if error > FAR_OFF: return Fault('loss', end, f"the loss's own arithmetic makes its gradient {percent(error)} off")
+            if error > FAR_OFF: return Fault('loss', end, f"16-bit arithmetic in the loss or a callback makes the gradient {percent(error)} off")
         if abs(actual.loss - reference.loss) > .02*abs(reference.loss) + 1e-3*r.has_labels:
-            return Fault('loss', end, f"the loss's own arithmetic makes it {actual.loss:.4g}, and {reference.loss:.4g} in fp32")
+            return Fault('loss', end, f"16-bit arithmetic in the loss or a callback makes the loss {actual.loss:.4g}, but {reference.loss:.4g} in fp32")
         return None
 
 def _any_repair(modules:list[str], switches:list[str], may_fall_back:bool, cures:Callable, cost:Callable) -> list[str]|None:
@@ -195,6 +195,7 @@ def judge(recording:Recording, may_have_stepped:bool=False) -> Verdict:
         if not repair: continue
         if _is_wrong_kernel(fault, repair, replays):
             fault = fault._replace(kind='kernel', reason=f"{label(repair[0], recording.policy.model)} gives a wrong result from the right inputs, so its kernel is wrong")
+        if '' in repair and (first := comparison.faults()[0]).position < fault.position: fault = fault._replace(reason=f'{first.reason}, and {fault.reason}')
         verdict.add(fault, repair)
         comparison = replays.compare([*verdict.repairs])
     if fault := replays.loss_fault([*verdict.repairs]):

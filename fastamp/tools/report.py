@@ -14,10 +14,15 @@ from ..utils.display import Table
 from ..check.outcomes import Agreement, FIGURES, in_words
 from ..check.plots import plot_history
 from ..train.messages import SWITCH_NAMES
-from ..train.state import StateDict, state_of
+from ..train.state import Checked, Ran, StateDict, state_of
 from ..utils.modules import SCALE
 
 # %% ../../nbs/api/tools/08_report.ipynb #24b62b71
+def _is_ahead(checked:Checked, mode:str, ran:Ran) -> bool:
+    "Whether predictions in `mode` have had a check or a repair that no training step has had"
+    has_new_repairs = mode == ran.get('mode') and checked['repairs'].keys() - {*ran['keep_fp32'], *ran['off']}
+    return checked['trainable'] is None or bool(ran.get('verdict') and has_new_repairs)
+
 class AMPReport:
     "The result of `amp_report`"
     def __init__(self, record:StateDict):
@@ -36,7 +41,7 @@ class AMPReport:
         self._agreement = ran.get('agreement') or Agreement()
         self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(self._agreement.get, FIGURES)
         self.checked_at, self._off = self._agreement.get('step'), ran.get('off', {})
-        self._serving = {mode: deepcopy(entry) for mode, entry in record['checks'].items() if entry['trainable'] is None and entry['checked']}
+        self._serving = {mode: deepcopy(entry) for mode, entry in record['checks'].items() if entry['checked'] and _is_ahead(entry, mode, ran)}
         self._history = deepcopy(record['history'])
 
     def hyperparameters(self) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def keep_advice(names:list[str]) -> str: return f"Pass `keep_fp32={names}` to ke
 
 def fp32_advice(bf16_may_work:bool) -> str:
     other_mode = '`learn.to_bf16()` may work. ' if bf16_may_work else ''
-    return f"{other_mode}To settle on fp32, call `learn.to_fp32()`."
+    return f"If the cause is in the model's own `forward`, give that code a module of its own. {other_mode}To settle on fp32, call `learn.to_fp32()`."
 
 SWITCH_ADVICE = {LAYOUT: "Call `learn.to_contiguous()`.", TF32: "Pass `tf32=False` to `to_fast`.", SCALE: "`learn.to_bf16()` needs no loss scale."}
 SWITCH_NAMES = {LAYOUT: 'channels-last', TF32: 'TF32', SCALE: 'the loss scale'}
@@ -60,13 +60,14 @@ def listed(labels:list[str]) -> str:
 def what_was_done(labels:list[str], off:list[str]) -> str:
     "For the modules with these `labels`, and the switches `off`"
     done = [f'keeps {listed(labels)} in fp32'] if labels else []
-    if off: done.append(f'does without {listed([SWITCH_NAMES[name] for name in off])}')
+    if off: done.append(f'switches off {listed([SWITCH_NAMES[name] for name in off])}')
     return ' and '.join(done)
 
 def unsafe(what:str, reason:str, advice:str) -> str: return f"{what} is not safe for this model: {reason}. {advice}"
 
-def repaired(what:str, reason:str, done:str, kept:list[str]) -> str:
+def repaired(what:str, reason:str, done:str, kept:list[str], step:int) -> str:
     advice = f" To start this way, pass `keep_fp32={kept}`." if kept else ''
+    if step: advice = f" The {step:,} step{'s'*(step > 1)} so far ran without that.{advice}"
     return f"{what} is not safe for this model: {reason}. fastamp now {done} and goes on.{advice}"
 
 def fell_back(what:str, reason:str, advice:str) -> str:

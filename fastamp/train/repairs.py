@@ -121,7 +121,8 @@ class Repairs:
         "What a user could do about `verdict`"
         if verdict.fallback:
             runs_bf16 = kernels(model_device(self.learn.model), AMPMode.BF16) in ('native', 'widened')
-            return messages.fp32_advice(bf16_may_work=self.mode is AMPMode.FP16 and runs_bf16)
+            lacks_range = any(f.kind in ('overflow', 'gradient', 'kernel', 'unsupported') for f in verdict.findings)
+            return messages.fp32_advice(bf16_may_work=self.mode is AMPMode.FP16 and runs_bf16 and lacks_range)
         advice = [messages.SWITCH_ADVICE[name] for name in verdict.repairs if name in SWITCHES]
         if verdict.keep_fp32: advice.append(messages.keep_advice([*(self.named() | verdict.keep_fp32)]))
         return ' '.join(advice)
@@ -149,7 +150,7 @@ class Repairs:
         done = messages.what_was_done(labels(verdict.keep_fp32), [name for name in verdict.repairs if name in SWITCHES])
         if diverging: warn(messages.repaired_for_now(diverging, reason, done or 'runs in fp32'))
         elif verdict.fallback: warn(messages.fell_back(what, reason, self.advice(verdict)))
-        else: warn(messages.repaired(what, reason, done, [*self.named()] if verdict.keep_fp32 else []))
+        else: warn(messages.repaired(what, reason, done, [*self.named()] if verdict.keep_fp32 else [], self.state.data['history']['repairs'][-1]))
 
     def summary(self) -> str:
         "The verdict on a model that has passed, with the repairs that it now has"
