@@ -60,7 +60,7 @@ def test_flan_t5_fine_tunes_in_fp16(device):
         model, seen = Keywords(transformers.AutoModelForSeq2SeqLM.from_pretrained('google/flan-t5-small', dropout_rate=0.)), []
         batches = [(batch, batch['labels'])]
         learn = prepare(quiet(Learner(DataLoaders(batches, batches), model, lambda out, y: out.loss)))
-        with caught() as warned: learn.fit(epochs, 3e-4, cbs=at('after_loss', lambda o: seen.append(o.loss.item())))
+        with caught() as warned: learn.fit(epochs, 3e-4, cbs=at('after_batch', lambda o: seen.append(o.loss.item())))
         return learn, seen, warned
     assert np.isnan(losses(lambda o: o.to_fp16(check=False))[1][0])
     exact = losses(lambda o: o)[1][0]

@@ -3,7 +3,7 @@ import math
 
 import pytest
 from fastai.basics import SGD, event
-from fastai.callback.all import GradientAccumulation
+from fastai.callback.all import CancelBatchException, GradientAccumulation
 from helpers import *
 from sick import *
 
@@ -104,6 +104,16 @@ def test_an_overflow_outside_training_is_repaired_and_run_again(targets):
     exact = learn.get_preds(dl=dl)[0]
     with pytest.warns(UserWarning, match='now keeps `0`'): ours = learn.to_fp16().get_preds(dl=dl)[0]
     torch.testing.assert_close(ours, exact, rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize('first', [0, 3])
+def test_an_overflow_that_the_users_own_guard_cancels_is_repaired(first):
+    def guard(learn):
+        if not learn.loss.isfinite(): raise CancelBatchException
+    learn = make().to_fp16()
+    for x, _ in learn.dls.train[first:]: x *= 1e5
+    with caught() as warned: learn.fit(1, cbs=at('after_loss', guard))
+    assert (list(learn.amp_report().keep_fp32)[:1], learn.amp_report().steps) == (['0'], 5) and 'now keeps `0`' in warned[0]
 
 
 def test_check_raise_raises_once_in_validation():

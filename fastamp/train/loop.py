@@ -153,24 +153,28 @@ class BatchGuard(Plugin):
         BatchGuard.before_batch(self)  # Not a subclass's, which has had this event
 
     def _run(self, run:Callable) -> None:
-        fit, batch = self._fit, self._fit.batch
+        fit, batch, learn = self._fit, self._fit.batch, self.learn
         with batch.through_step, batch.through_loss, batch.through_tape:
             if batch.training: _prepare_step(fit)
             fit.checker.start(batch, fit.policy)
-            run()  # The model, and then the events below
+            earlier_loss = vars(learn).get('loss')
+            try: run()  # The model, and then the events below
+            except CancelBatchException:
+                if batch.loss is None and learn.loss is not earlier_loss: batch.loss = learn.loss  # It was cancelled before our `after_loss`.
+                if batch.loss is not None: _end_forward(fit)
+                raise
             _end_forward(fit)
 
     def _attempt(self, run:Callable) -> bool:
         "Run the batch once. Returns whether it needs another attempt."
-        fit, batch, learn = self._fit, self._fit.batch, self.learn
-        earlier_loss, scale_state, rerun = vars(learn).get('loss'), dict(fit.scaler.state), partial(self._rerun, run)
+        fit, batch = self._fit, self._fit.batch
+        scale_state, rerun = dict(fit.scaler.state), partial(self._rerun, run)
         try:
             self._run(run)
             if not batch.training: _stop_if_faulty(fit)
             is_stopped = False
         except _Stop: is_stopped = True
         except CancelBatchException:
-            if batch.loss is None and learn.loss is not earlier_loss: batch.loss = learn.loss  # It was cancelled before our `after_loss`.
             _judge_too_late(fit)
             if batch.training: _end_batch(fit, rerun, zeroed=False)
             raise

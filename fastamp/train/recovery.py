@@ -81,6 +81,7 @@ class Recovery:
         "Repair what made `batch` go wrong, and return `None`. If that cannot be done, return what is known of the cause."
         checker = self.checker
         if not checker.enabled: return ''
+        if batch.verdict and batch.verdict.repairs: return None  # The check has repaired it, too late for this batch.
         verdict = in_data = checker.cause_in_data(batch.training)
         if batch.verdict and batch.verdict.also_in_fp32 and in_data.findings: verdict = batch.verdict
         elif not rationed or checker.may_investigate(batch, bool(in_data.findings), overdraw):
