@@ -1,5 +1,6 @@
 "What one check costs, and what all add to a fit of 1,000 steps and to its peak of memory. The method is in nbs/guide/benchmarks.qmd."
 import argparse, gc, sys, time, warnings
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from fastai.basics import Callback, DataLoaders, Learner, default_device, nn, noop
 from fastai.callback.all import ProgressCallback
 from sides import Fastai
+from torchvision.models import resnet18
 from workloads import Encoder, workloads
 
 from fastamp.train.plugin import Plugin
@@ -82,13 +84,22 @@ def with_frozen_embedding():
     return model
 
 
+def with_frozen_body():
+    model = resnet18(num_classes=10).requires_grad_(False)
+    model.fc.requires_grad_()
+    return model
+
+
 def time_table(loads):
     rows = [[name, *(steps_for_a_check(*load, mode) for mode in ('bf16', 'fp16')), *share_of_time(*load)] for name, load in loads.items()]
     return Table('The time of checks', ['', 'one in bf16, in steps', 'in fp16', 'checks in 1,000 steps, training + validation', 'their share of the time'], rows)
 
 
 def memory_table(loads):
-    loads = loads | {'A large frozen embedding': (with_frozen_embedding, loads['Transformer'][1])}
+    tokens = loads['Transformer'][1]
+    images = torch.randn(32, 3, 128, 128, device=tokens.device)
+    loads = loads | {'ResNet-18 at 128 px': (partial(resnet18, num_classes=10), images), 'A large frozen embedding': (with_frozen_embedding, tokens),
+                     'A frozen ResNet-18, with a new head': (with_frozen_body, images)}
     rows = [[name, peak_ratio(*load), peak_ratio(*load, lean=True)] for name, load in loads.items()]
     return Table('Peak memory with checks, over that without', ['', 'bf16', 'lean'], rows)
 
