@@ -55,8 +55,7 @@ def _run_in_fp32(node:Any, grads:tuple, on_cpu:bool) -> tuple:
     "What `node` gives for `grads` in fp32, from the tensors that it saved"
     with Undo() as undo:
         forbid_tf32(undo, floats(grads)[0].device.type)
-        undo.enter(OperatorMode, partial(_call_in_fp32, on_cpu))
-        results = node(*(grads if on_cpu else upcast(grads)))
+        with OperatorMode(partial(_call_in_fp32, on_cpu)): results = node(*(grads if on_cpu else upcast(grads)))
     return results if isinstance(results, tuple) else (results,)
 
 def _shape(node:Any) -> list[int]: return next((meta.shape for meta in node._input_metadata if not meta.is_nested_tensor), [])

@@ -96,6 +96,7 @@ def worst_column(
         level, spread = target.mean(0), target.std(0)
         is_large = np.abs(level) > LARGE
         residual = (reference - target).std(0)
+        residual = np.where(residual < 1e-5*spread, ordinary*spread, residual)  # The targets are this model's own predictions.
         tolerated = np.clip(ordinary*spread, residual/3, 1.5*residual)
         tolerated = np.where(spread == 0, math.inf, np.where(is_large, np.minimum(tolerated, .1*spread), tolerated))
     if rounded_to and is_large.any():  # Even a perfect model would be this far off.

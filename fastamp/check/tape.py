@@ -10,6 +10,7 @@ import re, threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import starmap
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 import torch
@@ -123,8 +124,8 @@ class OperatorMode(TorchDispatchMode):
     def __torch_dispatch__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any: return self.handle(func, args, kwargs or {})
 
 def _set_modes(modes:list) -> None:
-    for _ in _get_current_function_mode_stack(): _pop_mode()
-    for mode in modes: _push_mode(mode)
+    "Replace torch's stack of function modes. It is one line, so that no interrupt finds the stack half made."
+    [*starmap(_pop_mode, [()]*len(_get_current_function_mode_stack())), *map(_push_mode, modes)]  # noqa: B018
 
 def intercept(undo:Undo, module:nn.Module, wrapper:Callable) -> None:
     "Until `undo` closes, a call to `module` goes to `wrapper`, uncompiled. Unlike a hook, this is left out of a copy or a pickle."

@@ -93,7 +93,9 @@ def _nesting() -> int:
 
 def _save_torch_state(undo:Undo) -> None:
     "When `undo` closes, autocast, the grad mode and the stack of function modes are as they are now"
-    modes, nesting = len(_function_modes()), _nesting()
+    modes, nesting, switch = len(_function_modes()), _nesting(), torch._C.DisableTorchFunction()
+    switch.__enter__(); switch.__exit__(None, None, None)  # Leaving it again puts back whether function modes are on.
+    undo.append(partial(switch.__exit__, None, None, None))
     def unwind() -> None:
         for mode in reversed(_function_modes()[modes:]): mode.__exit__(None, None, None)
         while _nesting() > nesting: torch.autocast_decrement_nesting()
