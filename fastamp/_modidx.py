@@ -1547,6 +1547,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'fastamp/utils/display.py'),
                                        'fastamp.utils.display._markdown': ('api/utils/display.html#_markdown', 'fastamp/utils/display.py'),
                                        'fastamp.utils.display.in_units': ('api/utils/display.html#in_units', 'fastamp/utils/display.py'),
+                                       'fastamp.utils.display.mute_warnings': ( 'api/utils/display.html#mute_warnings',
+                                                                                'fastamp/utils/display.py'),
                                        'fastamp.utils.display.muted': ('api/utils/display.html#muted', 'fastamp/utils/display.py'),
                                        'fastamp.utils.display.one_line': ('api/utils/display.html#one_line', 'fastamp/utils/display.py'),
                                        'fastamp.utils.display.warn': ('api/utils/display.html#warn', 'fastamp/utils/display.py')},

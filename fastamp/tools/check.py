@@ -26,7 +26,7 @@ from ..train.options import Options
 from ..train.plugin import is_distributed, precision_of
 from ..train.repairs import Repairs
 from ..train.state import state_of, work_on_a_copy
-from ..utils.display import Table, muted
+from ..utils.display import Table, mute_warnings
 from ..utils.hardware import device_name, model_device
 from ..utils.modes import AMPMode
 from ..utils.modules import label
@@ -114,7 +114,8 @@ def examine(
 ) -> Verdict:
     "What a fit's check finds in `batch`, on any of `ranks`"
     dry.find_handlers(batch, stage, with_loss)
-    with muted(), Undo() as undo:
+    with Undo() as undo:
+        mute_warnings(undo.append)
         undo.shadow(dry.learn, _ranks=ranks)  # The model has no DDP around it here.
         verdict = _run_checked(dry, mode, batch, stage, with_loss, undo)
     if not (verdict.findings or verdict.agreement):
