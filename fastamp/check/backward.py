@@ -19,8 +19,9 @@ from .hooks import HookRecording
 from .outcomes import Fault, percent
 from .replay import runs_in_fp32
 from .samples import FAR_OFF, columns, gradient_error, noise_like, peak, relative_error, rms, sample, to_numpy
-from .tape import Call, OperatorMode, Slot, Tape, map_args
+from .tape import Call, Slot, Tape
 from ..optim.gradients import graph_leaves, graph_nodes, nodes_from
+from ..utils.calls import OperatorMode, map_args
 from ..utils.hardware import out_of_memory
 from ..utils.modes import is_16bit
 from ..utils.modules import LAYOUT

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from fastcore.basics import noop
 from ..cast.tf32 import forbid_tf32
-from .tape import Call, Storage, Slot, Tape, map_args, tensors_of
-from ..lean.weights import Compact, fp32_copy
+from .tape import Call, Storage, Slot, Tape
+from ..lean.compact import PassesForFp32, fp32_copy
+from ..utils.calls import map_args, tensors_of
 from ..utils.hardware import out_of_memory
 from ..utils.modes import is_16bit
 from ..utils.modules import LAYOUT, LOSS, TF32, is_inside
@@ -124,7 +125,7 @@ class Replay:
 
     def _as_it_is(self, slot:Slot) -> Tensor:
         "A compact weight is not copied for a call that it can serve in 16 bits"
-        return slot.given if isinstance(slot.given, Compact) and not (slot.memory.is_written or self.differentiates) else self.value(slot)
+        return slot.given if isinstance(slot.given, PassesForFp32) and not (slot.memory.is_written or self.differentiates) else self.value(slot)
 
     def _as_recorded(self, slot:Slot) -> Tensor:
         t = self.value(slot)
@@ -139,7 +140,7 @@ class Replay:
 
     def _given(self, slot:Slot) -> Tensor:
         t: Any = slot.given
-        if isinstance(t, Compact): t = fp32_copy(t)
+        if isinstance(t, PassesForFp32): t = fp32_copy(t, on_host=self.on_cpu)
         elif slot.memory.before is not None: t = self._copy_of(slot.memory).as_strided(*slot.place[:3])  # type: ignore[index]
         elif slot.memory.is_written: t = t.detach().clone()
         if self.on_cpu: t = t.cpu()

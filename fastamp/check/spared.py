@@ -11,18 +11,20 @@ import torch
 from torch import Tensor
 from .replay import Replay
 from .samples import noise_like, relative_error, sample, to_numpy
-from .tape import Call, Slot, Tape, tensors_of
-from ..lean.activations import KINDS, Saver, squeezed
-from ..lean.saving import Saved
+from .tape import Call, Slot, Tape
+from ..lean.levels import Kind
+from ..lean.saver import KINDS, Saver
+from ..lean.saving import Saved, quantized
+from ..utils.calls import tensors_of
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/check/08_spared.ipynb #e2355dc7
 class TwoWaySaver(Saver):
     "Saves a tensor as it is, and hands it back rounded while `rounds` is set"
     rounds = has_rounded = False
-    def rounded(self, t:Tensor, kind:str) -> Saved:
+    def rounded(self, t:Tensor, kind:Kind) -> Saved:
         exact, axis, self.has_rounded = t.detach(), self.axis, True
-        return lambda: squeezed(exact, axis, kind)() if self.rounds else exact
+        return lambda: quantized(exact, axis, kind)() if self.rounds else exact
 
 class Computed(torch.autograd.Function):
     "Makes a leaf pass for an activation, which may be rounded, and does not copy it"

@@ -27,7 +27,7 @@ def norms_of(tensors:Iterable[Tensor], order:float=2) -> list[Tensor]:
     for key, group in groups.items():
         found = each('norm', group, order)
         device = (norms or found)[0].device
-        norms += found if key == (device, torch.float32) else [n.to(device, torch.float32) for n in found]
+        norms += found if key == (device, torch.float32) else torch.stack(found).to(device, torch.float32).unbind()
     return norms
 
 def grads_of(weights:Iterable[Tensor]) -> list[Tensor]: return [grad for p in weights if (grad := p.grad) is not None]

@@ -73,4 +73,8 @@ class Zeros:
         if self.watched: self._stop_watching()
         for p in self.released:
             if p.grad is None: p.grad = torch.zeros_like(p.data, dtype=p.grad_dtype)
+        self.forget()
+
+    def forget(self) -> None:
+        "Leave the weights that were released without a gradient"
         self.released, self.set_aside = [], []

@@ -25,7 +25,7 @@ from ..check.outcomes import answers, column_errors, column_spreads, count_chang
 from ..train.checkpoint import store_as
 from ..train.dryrun import DryRun, protect_hooks
 from ..train.state import state_of
-from ..lean.weights import Compact
+from ..lean.compact import Compact
 from .check import examine, repairs_for
 
 # %% ../../nbs/api/tools/10_export.ipynb #a0912d64

@@ -21,11 +21,13 @@ from fastai.torch_core import rank_distrib
 from fastcore.foundation import L
 from fastcore.xtras import join_path_file
 from ..cast.fp32 import call_fp32
-from ..lean.weights import Compact
+from ..lean.compact import Compact
+from ..lean.moments import move_state_to_host
+from ..lean.weights import copies_on_host
 from ..optim.scaler import LossScaler
 from ..optim.strides import match_state
 from .dryrun import DryRun, fit_device
-from .plugin import Plugin, is_distributed, overrides, relink
+from .plugin import Plugin, is_distributed, overrides, precision_of, relink
 from .state import migrate, state_of
 from ..utils.files import write_whole
 from ..utils.modes import is_16bit
@@ -41,6 +43,7 @@ def _save(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
     state.saved_files |= {str(file)}
     if 'amp_state' not in vars(learn): return original(file, *args, **kwargs)
     with Undo() as undo:
+        copies_on_host(learn.model, undo)
         if learn.opt is not None:
             opt_state = learn.opt.state_dict
             undo.shadow(learn.opt, state_dict=lambda: {**opt_state(), 'fastamp': deepcopy(state.data)})
@@ -53,12 +56,14 @@ def _save(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
 @tidy
 def _load(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -> Any:
     if learn.opt is None: learn.create_opt()
-    if is_distributed(learn) and not args and kwargs.get('device') is None: kwargs['device'] = fit_device(learn)
+    is_lean = bool(getattr(precision_of(learn), '__dict__', {}).get('lean'))  # The file's fp32 moments may not fit on the device.
+    if not args and kwargs.get('device') is None and (is_lean or is_distributed(learn)): kwargs['device'] = 'cpu' if is_lean else fit_device(learn)
     load_opt_state, found = getattr(learn.opt, 'load_state_dict', None), []
     def load_state_dict(opt_state:dict) -> Any:
         if 'fastamp' in opt_state: found.append(opt_state.pop('fastamp'))
         return load_opt_state(opt_state)  # type: ignore[misc]
     with Undo() as undo:
+        copies_on_host(learn.model, undo)
         undo.shadow(learn.opt, load_state_dict=load_state_dict)
         result = original(file, *args, **kwargs)
     if found: learn.amp_state = migrate(found[0])
@@ -66,6 +71,7 @@ def _load(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
     if not found and str(file) in state.saved_files: state.expire_verdicts(keep_fallbacks=True)
     elif not found: state.forget_weights()
     state.remembered, state.predicted = None, 0
+    if is_lean: move_state_to_host(learn.opt)
     if 'amp_state' in vars(learn): match_state(learn.opt)
     return result
 
@@ -112,4 +118,5 @@ def _export(original:Callable, learn:Learner, fname:Any='export.pkl', *args:Any,
         learn.cbs = L(cb for cb in learn.cbs if not isinstance(cb, Plugin))
         relink(learn)
         upcast_on_load(learn, undo)
+        copies_on_host(learn.model, undo)
         write_whole(learn.path/fname, lambda place: original(place, *args, **kwargs), lambda: original(fname, *args, **kwargs))

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from fastai.learner import Learner
 from fastai.optimizer import Optimizer
 from ..cast.fp32 import upcast_in_place
-from ..lean.forms import Split
+from ..lean.backend import kernel_fault
 from ..lean.memory import Lean
-from ..lean.weights import form_of
+from ..lean.step import split_of
 from ..optim.backward import mute_hooks
 from ..optim.fused import groups
 from ..optim.gradients import grad_norms, graph_leaves, graph_nodes, magnitude, read_loss_and_norm, zero_grads
@@ -61,7 +61,7 @@ def _free_gradients(weights:list[Tensor]) -> None:
 
 def upcast_trainable(learn:Learner) -> bool:
     "Make the 16-bit trainable weights fp32, unless `lean` or the optimizer keeps their small updates. Returns whether there were any."
-    weights = [p for p in all_params(learn) if p.requires_grad and is_16bit(p) and not isinstance(form_of(p), Split)]
+    weights = [p for p in all_params(learn) if p.requires_grad and is_16bit(p) and not split_of(p)]
     if _keeps_small_updates(learn.opt): weights = [p for p in weights if p.dtype is torch.float16]  # An fp16 gradient would overflow or underflow.
     if not weights: return False
     upcast_in_place(weights, [m for m in state_owners(learn) if isinstance(m, nn.Module)])
@@ -78,7 +78,8 @@ class Fit:
         self.checker = Checker(self.repairs, in_fit=trains)
         self.recovery = Recovery(self.checker, self.state)
         self.scaler = LossScaler({}, enabled=False)
-        self.rollback, self.zeros, self.lean, self.batch = Rollback(), Zeros(), Lean(), Batch()
+        self.rollback, self.zeros, self.batch = Rollback(), Zeros(), Batch()
+        self.lean = Lean(options.lean, alone=in_dry_run(learn))
         self.in_training_epoch = False
         self.spoiled = False  # Has a batch with a bad loss added to the accumulated gradients?
         self.plan(training=False)
@@ -118,7 +119,6 @@ class Fit:
 
     def start_training(self) -> None:
         "Give the weights the form that they train in. This comes before DDP wraps the model, whose hooks would not outlive a change of dtype."
-        if not self.lean.asked: self.lean = Lean(self.options.lean, alone=in_dry_run(self.learn))
         self._plan_weights()
 
     def _plan_weights(self) -> None:
@@ -133,8 +133,22 @@ class Fit:
         self.batch.close()
         self.zeros.fill()
         if self.state.accumulated and not all(norm.isfinite() for norm in grad_norms(self.params)): self.drop_gradients()
-        self.lean.close()
+        self._close_lean()
         if self.options.casts: self.learn.scaler = None
+
+    def _close_lean(self) -> None:
+        learn = self.learn
+        if isinstance(learn.model, nn.parallel.DistributedDataParallel) and any(map(split_of, self.params)):
+            learn.model = learn.model.module  # An error has kept fastai from this, and DDP's hooks would not outlive a change of dtype.
+        if not self.lean.close(): self.recovery.warn_once('room', messages.no_room_after_fit())
+
+    def _warn_of_lean(self) -> None:
+        "Say what `lean` cannot do in this fit"
+        lean = self.lean
+        shortfall = messages.lean_shortfall(lean.asked, lean.parts, lean.can_step_compact) if self.policy.mode else ''
+        if shortfall: self.recovery.warn_once('lean', shortfall)
+        fault = kernel_fault(self.policy.device) if lean.parts else None
+        if fault: self.recovery.warn_once('kernel', messages.eager_kernel(*fault))
 
     # Reading from the device
 
@@ -208,7 +222,7 @@ class Fit:
             return
         self.state.note_run(describe_run(self.learn, self.policy, checked, self.lean.parts))
         self.is_described = not skipped  # Before its first step, the optimizer has no state to describe.
-        if self.lean.shortfall: self.recovery.warn_once('lean', messages.lean_shortfall(self.lean.shortfall))
+        self._warn_of_lean()
 
     # Gradients
 

@@ -15,8 +15,8 @@ from ..utils.memory import peak_bytes
 from ..utils.tensors import tensors_in
 from .handlers import BEFORE_BACKWARD, users_handle
 from .dryrun import all_params
-from ..lean.moments import Codes, State
-from ..lean.weights import form_of
+from ..lean.compact import form_of
+from ..lean.moments import Quantized, contents
 from .loop import guard_of
 
 # %% ../../nbs/api/train/21_footprint.ipynb #148f3e8e
@@ -34,9 +34,9 @@ def _bytes(x:Any, device:torch.device) -> int:
 def held(learn:Learner, device:torch.device) -> Footprint:
     "What lasts from one step to the next"
     params, states = all_params(learn), learn.opt.state_dict()
-    weights = [[*params, *learn.model.buffers()], [vars(form) for form in map(form_of, params) if form]]
+    weights = [[vars(form_of(p)) if form_of(p) else p for p in params], [*learn.model.buffers()]]
     if isinstance(states.get('state'), list):
-        states = [[vars(v) if isinstance(v, Codes) else v for v in s.data.values()] if isinstance(s, State) else s for s in states['state']]
+        states = [v.moments if isinstance(v, Quantized) else v for state in states['state'] for v in contents(state).values()]
     return Footprint(*(_bytes(x, device) for x in (weights, [p.grad for p in params], states)))
 
 def keeps_gradients(learn:Learner) -> bool:

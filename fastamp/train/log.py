@@ -17,9 +17,9 @@ from fastai.learner import AvgLoss, AvgSmoothLoss, Learner
 from fastcore.basics import noop
 from ..cast.layout import has_channels_last_weights
 from ..cast.policy import CastPolicy
+from ..lean.compact import form_of
 from ..lean.forms import Split
-from ..lean.moments import Codes, State
-from ..lean.weights import form_of
+from ..lean.moments import Quantized, contents, states_of
 from .plugin import in_lr_find, layout_of
 from .state import Checked, Ran, VERSION
 from ..utils.hardware import device_name
@@ -69,9 +69,9 @@ def _weight_formats(model:Any) -> str|None:
 def _optimizer_formats(opt:Any) -> str|None:
     sizes = Counter[str]()
     with suppress(Exception):  # An optimizer may keep its state in any way.
-        for state in vars(opt).get('opt', opt).state.values():
-            for v in state.data.values() if isinstance(state, State) else state.values():
-                if isinstance(v, Codes): sizes['8-bit'] += v.numel
+        for state in states_of(opt).values():
+            for v in contents(state).values():
+                if isinstance(v, Quantized): sizes['8-bit'] += v.size
                 elif isinstance(v, Tensor) and v.ndim: sizes[_dtype_name(v) if type(v) is Tensor else type(v).__name__] += v.numel()
     return _largest_first(sizes)
 

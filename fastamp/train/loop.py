@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from traceback import clear_frames
 from typing import Any
+import torch
 from fastai.callback.core import CancelBatchException, CancelStepException
 from fastai.learner import Learner
 from fastai.torch_core import find_bs
@@ -73,12 +74,13 @@ class BatchGuard(Plugin):
         learn = self.learn
         with Undo() as undo:
             if in_lr_find(learn): _keep_only_checks(learn, undo)
+            undo.append(partial(_remember_weights, learn))
             undo.append(self._close_fit)
             undo.shadow(self, _in_fit=True)
-            undo.append(partial(_remember_weights, learn))
             try: run()
-            except RuntimeError as error:
-                if out_of_memory(error):  # `lean` needs room to make the weights ordinary again.
+            except BaseException as error:
+                is_short_of_room = self._open_fit and self._open_fit.lean.is_short_of_room()
+                if out_of_memory(error) or is_short_of_room:  # `lean` needs room to make the weights ordinary again.
                     clear_frames(error.__traceback__)
                     free_batch(learn)
                 raise
@@ -97,7 +99,10 @@ class BatchGuard(Plugin):
             undo.append(fit.zeros.fill)
             undo.set(fit, 'in_training_epoch', True)
             if self._releases_zeros(): fit.zeros.find(stepped_params(self.learn.opt))
-            run()
+            try: run()
+            except torch.OutOfMemoryError:
+                fit.zeros.forget()  # Making them would raise a second error.
+                raise
         fit.recovery.after_epoch()
 
     def _inside_validate(self, run:Callable) -> None:
@@ -272,6 +277,7 @@ class BatchGuard(Plugin):
         fit, batch, learn = self._fit, self._fit.batch, self.learn
         if batch.phase is not Phase.APPROVED: return run()
         if fit.scaler.has_untested_passes: BatchGuard.before_step(self)  # A later callback has run another backward pass.
+        fit.lean.start_step()
         batch.phase = Phase.STEP
         with Undo() as undo:  # No handler runs in here, so none meets the optimizer changed.
             if batch.recipe and is_plain(learn.opt): undo.shadow(learn.opt, step=partial(fused_step, learn.opt, batch.recipe))

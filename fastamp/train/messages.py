@@ -6,11 +6,11 @@
 __all__ = ['SWITCH_ADVICE', 'SWITCH_NAMES', 'bad_loss', 'bad_gradient', 'bad_prediction', 'many_skips', 'no_step', 'collapsed',
            'keep_advice', 'fp32_advice', 'listed', 'what_was_done', 'unsafe', 'repaired', 'fell_back', 'diverging',
            'repaired_for_now', 'still_in_fp32', 'unsafe_activations', 'spared_activations', 'unchecked',
-           'upcast_weights', 'lean_shortfall', 'view_outside_a_batch', 'left_channels_last', 'newer_format',
-           'damaged_state']
+           'upcast_weights', 'lean_shortfall', 'eager_kernel', 'no_room_after_fit', 'view_outside_a_batch',
+           'left_channels_last', 'newer_format', 'damaged_state']
 
 # %% ../../nbs/api/train/03_messages.ipynb #42a1daca
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from ..utils.modes import AMPMode
 from ..utils.modules import LAYOUT, SCALE, TF32
 
@@ -96,7 +96,22 @@ def upcast_weights() -> str:
             "The model still computes in the precision that you chose. To train in less memory, pass `lean=True`. "
             "Frozen weights stay as they were: if there are any, call the model inside `learn.amp_ctx()`, or after `learn.model.float()`.")
 
-def lean_shortfall(shortfall:str) -> str: return f"`lean` saves memory on {shortfall}."
+def lean_shortfall(asked:Collection[str], parts:Collection[str], steps_compact:bool) -> str:
+    "What `lean` saves and what it does not, or nothing if all that was `asked` for runs"
+    lost = []
+    if 'optimizer' in asked and 'optimizer' not in parts: lost.append("the optimizer keeps its own state, as it is not fastai's plain Adam or SGD")
+    if 'weights' in parts and not steps_compact: lost.append("trainable weights and their gradients stay in fp32 for this optimizer to step")
+    hidden = [part for part in asked if part != 'optimizer' and part not in parts]
+    if hidden: lost.append(f"the {' and the '.join(hidden)} stay as they are, as the model is compiled, scripted or in `DataParallel`")
+    names = dict(weights='the weights' if steps_compact else "the weights' copies", optimizer="the optimizer's state", activations='the activations')
+    return f"`lean` saves memory on {' and '.join(names[part] for part in parts) or 'nothing'}, but {'; and '.join(lost)}." if lost else ''
+
+def eager_kernel(name:str, why:str) -> str:
+    return f"`lean` cannot use its Triton kernel `{name}` on this device ({why}). It uses torch's operators, which are slower and need a little more memory."
+
+def no_room_after_fit() -> str:
+    return ("The GPU has no room for the fp32 model now that the fit is over. The weights that do not fit are on the CPU, and gradients that were "
+            "accumulated for a later step are dropped. Free some memory and call `learn.model.to(learn.dls.device)`, which the next fit does too.")
 
 def view_outside_a_batch() -> str:
     return "If the tensor is an activation that a hook kept, channels-last has reordered it. Use `.reshape`, or call `learn.to_contiguous()`."

@@ -30,5 +30,7 @@ def stand_in(cls:Any, *mixins:type, **methods:Any) -> type:
 
 # %% ../../nbs/api/utils/09_classes.ipynb #b2f18f22
 def is_fastais(method:Any) -> bool:
-    "Whether the code of `method` is fastai's own"
-    return getattr(method, '__globals__', {}).get('__name__', '').startswith(('fastai.', 'fastcore.'))
+    "Whether the code of `method` is fastai's own. A wrapper of ours does not count."
+    module = getattr(method, '__globals__', {}).get('__name__', '')
+    if module.startswith('fastamp.') and hasattr(method, '__wrapped__'): return is_fastais(method.__wrapped__)
+    return module.startswith(('fastai.', 'fastcore.'))

@@ -6,7 +6,7 @@
 __all__ = ['saved_bytes', 'peak_bytes']
 
 # %% ../../nbs/api/utils/08_memory.ipynb #96afcb35
-import gc, os, re, tempfile
+import gc, math, os, re, tempfile
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -25,6 +25,13 @@ def saved_bytes(model:nn.Module, run:Callable[[], Any]) -> int:
     return sum(saved.values())
 
 # %% ../../nbs/api/utils/08_memory.ipynb #513f3f60
+def free_bytes(device:torch.device) -> float:
+    "What a GPU could still hold. The host's memory counts as endless."
+    if device.type not in ('cuda', 'xpu'): return math.inf
+    backend = torch.get_device_module(device)
+    backend.empty_cache()
+    return backend.mem_get_info(device)[0]
+
 def _hide_profiler_logs(undo:Undo) -> None:
     "torch's profiler logs from C++, past `sys.stderr`. Other lines are passed on at the end."
     log, stderr = tempfile.TemporaryFile(), os.fdopen(os.dup(2), 'wb')
