@@ -8,6 +8,7 @@ from fastai.callback.all import GradientAccumulation, GradientClip, SaveModelCal
 from helpers import *
 
 from fastamp import ChannelsLast, MixedPrecision
+from fastamp.lean.compact import form_of
 
 PARTS = ['weights', 'optimizer', 'activations']
 
@@ -17,6 +18,7 @@ def convs(): return nn.Sequential(nn.Conv2d(3, 40, 3, padding=1), nn.BatchNorm2d
 def new(model=wide, **kwargs): return make(model, **dict(bs=64, lr=1e-3, shape=(3, 6, 6) if model is convs else (8,)) | kwargs)
 def lean(learn, mode='bf16', parts=True, **options): return learn.to_fp16(amp_mode=mode, lean=parts, init_scale=256, **options)
 def vector(model): return torch.cat([p.detach().flatten().float().cpu() for p in model.parameters()])
+def held_bytes(p): return form_of(p).stored.itemsize if form_of(p) else p.itemsize
 
 
 def assert_ordinary(learn, dtypes=(torch.float32,)):
@@ -82,7 +84,7 @@ def test_every_entry_point(silent):
                     lambda o: o.add_cb(ChannelsLast('bf16', lean=PARTS)), lambda o: o.add_cb(MixedPrecision('bf16', lean=True)),
                     lambda o: o.to_bf16(lean=True).to_fast(budget=1, channels_last=True, verbose=False)):
         learn, sizes = prepare(new(convs)), set()
-        learn.fit(1, cbs=at('before_step', lambda o, sizes=sizes: sizes.add((o.model[3].weight.element_size(), o.model[3].weight.grad.element_size())), 20))
+        learn.fit(1, cbs=at('before_step', lambda o, sizes=sizes: sizes.add((held_bytes(o.model[3].weight), o.model[3].weight.grad.element_size())), 20))
         assert sizes == {(2, 2)} and learn.amp_report().lean == PARTS and 'weights, optimizer, activations' in repr(learn.amp_report())
     with pytest.raises(ValueError, match="'weights', 'optimizer', 'activations'"): new().to_bf16(lean=['weight'])
 
@@ -224,7 +226,7 @@ def test_the_check_changes_nothing(mode, device):
 def test_kept_and_repaired_layers_stay_whole(device):
     learn, seen = new(device=device), set()
     learn.model[2].weight.data *= 2e5
-    def look(o): seen.add((*(o.model[i].weight.element_size() for i in (0, 2)), *(type(o.opt.state[o.model[i].weight]) for i in (0, 2))))
+    def look(o): seen.add((*(held_bytes(o.model[i].weight) for i in (0, 2)), *(type(o.opt.state[o.model[i].weight]) for i in (0, 2))))
     with pytest.warns(UserWarning, match='now keeps `2`'): lean(learn, 'fp16', keep_fp32='0').fit(1, cbs=at('after_step', look))
     assert seen == {(4, 4, dict, dict)}
 

@@ -121,8 +121,10 @@ def _use(func:Callable, args:tuple, kwargs:dict, compact:list[PassesForFp32]) ->
 
 # %% ../../nbs/api/lean/12_compact.ipynb #3c3c863a
 def fp32_copy(t:PassesForFp32, on_host:bool=False) -> Tensor:
-    "The values of `t`, for code that only reads them"
-    return unseen(lambda: _at_place_of(t, t._form.values(HOST if on_host else None)).float())
+    "A new fp32 tensor with the values of `t`"
+    form = t._form
+    values = unseen(lambda: _at_place_of(t, form.values(HOST if on_host else None)))
+    return values.to(torch.float32, copy=form.copy is not None)
 
 def _call_with(given:dict[int, Tensor], func:Callable, args:tuple, kwargs:dict) -> Any:
     "Make the call with the tensor that is `given` for each compact one's `id`"

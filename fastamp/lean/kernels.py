@@ -146,6 +146,8 @@ def step(weight:Tensor, remainder:Tensor|None, grad:Tensor, moments:list[Moment]
     step_kernel[triton.cdiv(blocks, tile),](weight, remainder, grad, *first, *second, len(weight), *numbers, tile)
 
 # %% ../../nbs/api/lean/05_kernels.ipynb #0532e4f2
+_SIZES = ['rows', 'in_group', 'lanes']  # Or Triton would compile anew as each becomes a multiple of 16
+
 @triton.jit
 def _lanes(rows:tl.tensor, channels:tl.tensor, positions:tl.tensor, in_group:tl.tensor, LANES:tl.constexpr) -> tuple:
     "For each lane of this program: its number, where its values start, and how many there are, which is none past the last lane"
@@ -160,7 +162,7 @@ def _along(start:tl.tensor, count:tl.tensor, done:tl.tensor, channels:tl.tensor,
     index = done + tl.arange(0, WIDTH)[None, :]
     return start + (index//positions).to(tl.int64)*channels*positions + index % positions, index < count
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def quantize_kernel(
     values:tl.tensor, codes:tl.tensor, ranges:tl.tensor, rows:tl.tensor, channels:tl.tensor, positions:tl.tensor, in_group:tl.tensor, lanes:tl.tensor,
     LANES:tl.constexpr, WIDTH:tl.constexpr, KIND:tl.constexpr, TINY:tl.constexpr
@@ -188,7 +190,7 @@ def quantize_kernel(
         if KIND != 'smooth': level = tl.where(level == 0, (x > 0).to(tl.int32) - (x < 0).to(tl.int32), level)
         tl.store(codes + at, level, inside)
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def dequantize_kernel(
     values:tl.tensor, codes:tl.tensor, ranges:tl.tensor, rows:tl.tensor, channels:tl.tensor, positions:tl.tensor, in_group:tl.tensor, lanes:tl.tensor,
     LANES:tl.constexpr, WIDTH:tl.constexpr

@@ -77,7 +77,7 @@ class Lean:
     def plan(self, model:nn.Module, opt:Any, policy:CastPolicy, compiled:bool=False) -> None:
         "Make compact all that can be, and give back what has come to run in fp32"
         if not self.asked: return
-        self.weights.take_back()
+        self.take_back()
         self.model, self.opt, self.recipe = model, opt, recipe_of(opt)
         self.can_step_compact, is_hidden = is_plain(opt), compiled or is_opaque(model)
         can_run = dict(weights=not is_hidden, optimizer=self.recipe, activations=not is_hidden)
@@ -111,6 +111,10 @@ class Lean:
 
     # A batch
 
+    def take_back(self) -> None:
+        "Make compact again the weights that a callback's code was lent"
+        self.weights.take_back()
+
     def start_forward(self,
         undo:Undo, # Closes after the loss
         device_type:str,
@@ -119,7 +123,6 @@ class Lean:
     ) -> None:
         if not self.asked: return
         weights = self.weights
-        weights.take_back()
         weights.copies.release_unused()
         undo.set(weights.copies, 'protect', protect)
         undo.append(weights.origins.makers.clear)
@@ -135,13 +138,11 @@ class Lean:
 
     def start_backward(self, undo:Undo, accumulated:int) -> None:
         "Until `undo` closes, hooks work as on ordinary weights, and a sum of many `accumulated` batches does not stall"
-        self.weights.take_back()
+        self.take_back()
         for p in self.weights.params.values():
             if not p.requires_grad: continue
             upcast_for_hooks(p, undo)
             dither_sum(p, accumulated, undo)
-
-    def start_step(self) -> None: self.weights.take_back()
 
     def take_steps(self, undo:Undo, count:int, fused:Recipe|None) -> None:
         "Until `undo` closes, the optimizer's `step` covers what is compact"
@@ -163,7 +164,7 @@ class Lean:
     def close(self) -> bool:
         "Make the weights ordinary again. Returns whether all fitted on their device, with their gradients. This is safe to repeat."
         self.through_fit.close()
-        self.weights.take_back()
+        self.take_back()
         self.parts, self.quantized, weights = (), set(), self.weights
         if self.model is None: return True
         if not self.is_short_of_room():

@@ -60,7 +60,7 @@ def _may_set_hooks() -> bool:
     if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active(): return False
     return _autograd._saved_tensors_hooks_is_enabled() and _hooks_on_top() is None
 
-def _unpack(box:SavedBox) -> Tensor: return box[0]()
+def _unpack(box:SavedBox) -> Tensor: return unseen(box[0])
 
 def _remove_our_hooks() -> None:
     "An interrupt may have left them"

@@ -129,6 +129,7 @@ class BatchGuard(Plugin):
         batch, training = fit.batch, learn.training
         batch.close()  # In case this is another attempt
         batch.through_after_batch.close()
+        fit.lean.take_back()
         fit.plan_if_changed()
         batch.start(training)
         if training:
@@ -160,6 +161,7 @@ class BatchGuard(Plugin):
     def _run(self, run:Callable) -> None:
         fit, batch, learn = self._fit, self._fit.batch, self.learn
         with batch.through_step, batch.through_loss, batch.through_tape:
+            fit.lean.take_back()  # A later callback has had `before_batch` too.
             if batch.training: _prepare_step(fit)
             fit.checker.start(batch, fit.policy)
             earlier_loss = vars(learn).get('loss')
@@ -277,7 +279,7 @@ class BatchGuard(Plugin):
         fit, batch, learn = self._fit, self._fit.batch, self.learn
         if batch.phase is not Phase.APPROVED: return run()
         if fit.scaler.has_untested_passes: BatchGuard.before_step(self)  # A later callback has run another backward pass.
-        fit.lean.start_step()
+        fit.lean.take_back()
         batch.phase = Phase.STEP
         with Undo() as undo:  # No handler runs in here, so none meets the optimizer changed.
             if batch.recipe and is_plain(learn.opt): undo.shadow(learn.opt, step=partial(fused_step, learn.opt, batch.recipe))

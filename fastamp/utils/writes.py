@@ -33,7 +33,8 @@ def written_by(func:Callable, args:tuple, kwargs:dict) -> list[Tensor]:
 
 def storage_id(t:Tensor) -> int|None:
     "A number that `t` shares with its views"
-    with suppress(RuntimeError, ValueError): return id(t.untyped_storage())  # Sparse, batched and lazy tensors have no storage.
+    with suppress(RuntimeError, ValueError), torch._C.DisableTorchFunctionSubclass():  # Sparse, batched and lazy tensors have no storage.
+        return id(t.untyped_storage())
     return None
 
 # %% ../../nbs/api/utils/10_writes.ipynb #7664aae2
