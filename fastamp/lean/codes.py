@@ -43,20 +43,17 @@ def _in_blocks(values:Tensor) -> Tensor:
 LEAST_SHIFT, MOST_SHIFT = 16, 21  # They leave 7 and 2 of fp32's 23 binary digits.
 LEAST, MOST = 7 << 23, 254 << 23  # The bits of 2**-120 and 2**127
 
-def _shift_up(bits:Tensor, shift:Tensor|int) -> Tensor:
-    "`bits >> shift`, rounded up"
-    return -(-bits >> shift)
-
 def _headers_for(bits:Tensor, width:int) -> tuple[Tensor, Tensor]:
     "For each row of `bits`, the least shift at which its codes fit in `width` bits, and what code 0 would stand for"
     span = 2**width - 2  # From code 1 to the last
     top = bits.amax(1, keepdim=True).clamp_(LEAST, MOST)
-    floor = ((_shift_up(top, MOST_SHIFT) - span) << MOST_SHIFT).clamp_(min=LEAST)
+    widest = 1 << MOST_SHIFT
+    floor = (top - ((span - 1)*widest + 1)).bitwise_and_(-widest).clamp_(min=LEAST)  # `span` of the widest steps below the top, rounded up
     above_floor = (bits - floor).bitwise_and_(2**31 - 1)  # What lies below it wraps round, and is not the least.
     bottom = torch.minimum(above_floor.amin(1, keepdim=True), top - floor) + floor
     log_range = ((top - bottom).float().view(torch.int32) >> 23) - 127
     shift = (log_range + 1 - width).clamp_(min=LEAST_SHIFT)
-    shift += _shift_up(top, shift) - (bottom >> shift) > span
+    shift += ((top - 1) >> shift) - (bottom >> shift) >= span  # Rounding both ends outwards may take one code too many.
     return shift, (bottom >> shift) - 1
 
 def quantize_floats(values:Tensor, moment:Moment, dither:int) -> None:
@@ -73,9 +70,8 @@ def quantize_floats(values:Tensor, moment:Moment, dither:int) -> None:
 
 def dequantize_floats(moment:Moment) -> Tensor:
     codes, headers = moment.values.view(-1, BLOCK), moment.headers[:, None]  # type: ignore[index]
-    bits = codes.int()
-    signs = bits.sign().float()
-    return bits.abs_().add_(headers >> 5).bitwise_left_shift_(headers & 31).view(torch.float32).mul_(signs).view(-1)
+    bits = codes.abs().int().add_(headers >> 5).bitwise_left_shift_(headers & 31)
+    return bits.view(torch.float32).mul_(codes.sign()).view(-1)
 
 # %% ../../nbs/api/lean/02_codes.ipynb #57e5ed6c
 def quantize_evenly(values:Tensor, moment:Moment, dither:int) -> None:
@@ -84,7 +80,7 @@ def quantize_evenly(values:Tensor, moment:Moment, dither:int) -> None:
     peak = values.abs().view(torch.int32).amax(1, keepdim=True)
     headers = (peak.clamp_(min=64 << 23) & (255 << 23)) - (6 << 23)  # The peak gets a code from 64 up.
     codes = values.div_(headers.view(torch.float32)).add_(dither/DITHERS).floor_().clamp_(-127, 127)
-    moment.values.copy_(codes.view(-1).int())  # The CPU is slow to go straight to bytes.
+    moment.values.copy_(codes.view(-1))
     moment.headers.copy_(headers.view(-1))  # type: ignore[union-attr]
 
 def dequantize_evenly(moment:Moment) -> Tensor:
@@ -96,10 +92,10 @@ def read_moments(moments:list[Moment], size:int) -> list[Tensor]:
     if not moments or moments[0].headers is None: return [moment.values for moment in moments]
     if len(moments) == 1: return [dequantize_floats(moments[0])[:size]]
     second = dequantize_floats(moments[1])[:size]
-    return [dequantize_evenly(moments[0])[:size].mul_(second.sqrt()), second]
+    return [dequantize_evenly(moments[0])[:size].div_(second.rsqrt()), second]  # Some CPUs take ten times as long for `sqrt`.
 
 def write_moments(values:list[Tensor], moments:list[Moment], dither:int=NEAREST) -> None:
     "Store what `read_moments` gave, after a change in place. `values` is overwritten."
     if not moments or moments[0].headers is None: return
-    if len(moments) == 2: quantize_evenly(values[0].div_(values[1].sqrt()), moments[0], dither)
+    if len(moments) == 2: quantize_evenly(values[0].mul_(values[1].rsqrt()), moments[0], dither)
     quantize_floats(values[-1], moments[-1], dither)

@@ -68,18 +68,15 @@ def _dequantize_floats(codes:tl.tensor, headers:tl.tensor) -> tl.tensor:
     return tl.where(codes > 0, sizes, tl.where(codes < 0, -sizes, 0.))
 
 @triton.jit
-def _shift_up(bits:tl.tensor, shift:tl.tensor) -> tl.tensor: return -(-bits >> shift)
-
-@triton.jit
 def _quantize_floats(values:tl.tensor, dither:tl.tensor, WIDTH:tl.constexpr) -> tuple:
     span: tl.constexpr = 2**WIDTH - 2
     bits = _as_int(_finite_or_zero(values)) & 0x7FFFFFFF
     top = tl.minimum(tl.maximum(tl.max(bits, 1, keep_dims=True), _LEAST), _MOST)
-    floor = tl.maximum((_shift_up(top, _MOST_SHIFT) - span) << _MOST_SHIFT, _LEAST)
+    floor = tl.maximum((top - ((span - 1) << _MOST_SHIFT) - 1) & -(1 << _MOST_SHIFT), _LEAST)
     bottom = tl.minimum(tl.min(tl.where(bits >= floor, bits, _MOST), 1, keep_dims=True), top)
     log_range = (_as_int((top - bottom).to(tl.float32)) >> 23) - 127
     shift = tl.maximum(log_range + 1 - WIDTH, _LEAST_SHIFT)
-    shift += (_shift_up(top, shift) - (bottom >> shift) > span).to(tl.int32)
+    shift += (((top - 1) >> shift) - (bottom >> shift) >= span).to(tl.int32)
     start = (bottom >> shift) - 1
     codes = (bits + ((dither << (shift - _LEAST_SHIFT)) - (start << shift))) >> shift
     codes = tl.minimum(tl.maximum(codes, 0), span + 1)
@@ -206,7 +203,7 @@ def _launch_on_lanes(kernel:triton.JITFunction, values:Tensor, codes:Tensor, ran
     rows, channels, positions = values.shape
     in_group, lanes = rows_in_group(positions), ranges.numel()//2
     width = 2048 if positions >= 2048 else levels.GROUP  # Two widths only, since each is compiled anew.
-    tile = _rows_in_tile(lanes, width, on_gpu=8192)
+    tile = _rows_in_tile(lanes, width, on_gpu=8192 if positions == 1 else 4096)  # A larger tile of odd rows would not fit the registers.
     kernel[triton.cdiv(lanes, tile),](values, codes, ranges, rows, channels, positions, in_group, lanes, tile, width, *constants, num_warps=8)
 
 def quantize(values:Tensor, codes:Tensor, ranges:Tensor, kind:Kind) -> None:

@@ -27,10 +27,11 @@ def _by_group(values:Tensor, codes:Tensor, ranges:Tensor) -> Iterator[tuple[Tens
     "Views of the values, codes, steps and middles with a first dimension for the groups: of the full groups, and then of the last"
     rows = rows_in_group(values.shape[2])
     full, left = divmod(len(values), rows)
-    for first, count, size in (0, full, rows), (full, 1, left):
-        if not count or not size: continue
-        grouped = [t.narrow(0, first*rows, count*size).unflatten(0, (count, size)) for t in (values, codes)]
-        yield *grouped, *ranges[:, first:first + count, None, :, None]
+    steps, middles = ranges[:, :, None, :, None]
+    if full:
+        shape, end = (full, rows, *values.shape[1:]), full*rows
+        yield values[:end].view(shape), codes[:end].view(shape), steps[:full], middles[:full]
+    if left: yield values[None, -left:], codes[None, -left:], steps[full:], middles[full:]
 
 # %% ../../nbs/api/lean/04_levels.ipynb #5955dc62
 def _extreme(of:Callable, t:Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def _step_in_fp32(values:Tensor, grad:Tensor, moments:list[Tensor], update:Updat
             lr, eps = update.adam_factors()
             first.lerp_(grad, 1 - update.mom)
             second.mul_(update.sqr_mom).addcmul_(grad, grad, value=1 - update.sqr_mom)
-            values.addcdiv_(first, second.sqrt().add_(eps), value=-lr)
+            values.addcdiv_(first, second.rsqrt().reciprocal_().add_(eps), value=-lr)
 
 def step(
     weight:Tensor, # Flat, like the other tensors
