@@ -804,6 +804,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'fastamp/optim/backward.py'),
                                         'fastamp.optim.backward.ScaledBackward.save_earlier': ( 'api/optim/backward.html#scaledbackward.save_earlier',
                                                                                                 'fastamp/optim/backward.py'),
+                                        'fastamp.optim.backward._copy_of_gradient': ( 'api/optim/backward.html#_copy_of_gradient',
+                                                                                      'fastamp/optim/backward.py'),
                                         'fastamp.optim.backward._has_hooks': ( 'api/optim/backward.html#_has_hooks',
                                                                                'fastamp/optim/backward.py'),
                                         'fastamp.optim.backward._multiply_grads': ( 'api/optim/backward.html#_multiply_grads',

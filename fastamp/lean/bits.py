@@ -46,4 +46,4 @@ def joined(weight:Tensor, remainder:Tensor) -> Tensor:
 
 def join(weight:Tensor, remainder:Tensor, out:Tensor) -> None:
     "Write those values to `out`, in its dtype"
-    for part in chunks(len(out), 2**20): out[part] = joined(weight[part], remainder[part])
+    for part in chunks(len(out)): out[part] = joined(weight[part], remainder[part])

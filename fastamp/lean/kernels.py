@@ -17,7 +17,7 @@ from .update import Update
 # %% ../../nbs/api/lean/05_kernels.ipynb #96b2478f
 _BLOCK, _DITHERS = tl.constexpr(codes.BLOCK), tl.constexpr(bits.DITHERS)
 _LEAST, _MOST = tl.constexpr(codes.LEAST), tl.constexpr(codes.MOST)
-_LEAST_SHIFT, _MOST_SHIFT = tl.constexpr(codes.LEAST_SHIFT), tl.constexpr(codes.MOST_SHIFT)
+_LEAST_SHIFT, _WIDEST = tl.constexpr(codes.LEAST_SHIFT), tl.constexpr(1 << codes.MOST_SHIFT)
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 def _rows_in_tile(rows:int, width:int, on_gpu:int) -> int:
@@ -72,7 +72,7 @@ def _quantize_floats(values:tl.tensor, dither:tl.tensor, WIDTH:tl.constexpr) -> 
     span: tl.constexpr = 2**WIDTH - 2
     bits = _as_int(_finite_or_zero(values)) & 0x7FFFFFFF
     top = tl.minimum(tl.maximum(tl.max(bits, 1, keep_dims=True), _LEAST), _MOST)
-    floor = tl.maximum((top - ((span - 1) << _MOST_SHIFT) - 1) & -(1 << _MOST_SHIFT), _LEAST)
+    floor = tl.maximum((top - ((span - 1)*_WIDEST + 1)) & -_WIDEST, _LEAST)
     bottom = tl.minimum(tl.min(tl.where(bits >= floor, bits, _MOST), 1, keep_dims=True), top)
     log_range = (_as_int((top - bottom).to(tl.float32)) >> 23) - 127
     shift = tl.maximum(log_range + 1 - WIDTH, _LEAST_SHIFT)

@@ -61,6 +61,10 @@ def _mute(hooks:Any, undo:Undo) -> None:
     for key in waiting: hooks[key] = lambda _: None
 
 # %% ../../nbs/api/optim/02_backward.ipynb #c423f9d3
+def _copy_of_gradient(p:Any) -> Tensor:
+    "A gradient that is narrower than its weight is `lean`'s, which has no memory to spare on the device"
+    return p.grad.clone() if p.grad.dtype is p.dtype else p.grad.to('cpu', copy=True)
+
 class ScaledBackward:
     "Backward passes from `loss` under a loss scale, each of which leaves true gradients"
     def __init__(self,
@@ -116,7 +120,7 @@ class ScaledBackward:
 
     def save_earlier(self) -> None:
         "Copy the gradients that the weights have so far, so that `reset` can go back to them"
-        self.earlier = {p: p.grad.clone() for p in self.weights if p.grad is not None}
+        self.earlier = {p: _copy_of_gradient(p) for p in self.weights if p.grad is not None}
 
     def reset(self) -> None:
         "Take back the passes since `save_earlier`"
