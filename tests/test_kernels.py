@@ -48,6 +48,13 @@ def test_quantizing_moments_again_loses_nothing(size, seed, decades, odd, dither
     assert all(t.isfinite().all() for t in once)
 
 
+@pytest.mark.parametrize('decades', [0, 8, 30])
+def test_nor_does_it_in_any_of_many_blocks(decades):
+    grad = sample([2**19], 0, decades)
+    for values in [grad], [grad*sample([2**19], 1), grad**2]:
+        for dither in 0, 40_000, bits.DITHERS - 1: assert_same(stored(once := stored(values, dither)), once)
+
+
 @pytest.mark.parametrize('scale', [1e-6, 1., 1e6])
 @pytest.mark.parametrize('ratio', [1, 1e3, 1e7])
 @pytest.mark.parametrize('opt_func, count', [(Adam, 2), (SGD, 1)])

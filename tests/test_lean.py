@@ -23,7 +23,7 @@ def held_bytes(p): return form_of(p).stored.itemsize if form_of(p) else p.itemsi
 
 def assert_ordinary(learn, dtypes=(torch.float32,)):
     for p in learn.model.parameters():
-        assert type(p) is nn.Parameter and p.dtype in dtypes and p.untyped_storage().nbytes() == p.nbytes and not vars(p)
+        assert type(p) is nn.Parameter and p.dtype in dtypes and p.untyped_storage().nbytes() == p.nbytes and not {'_form', '_weights'} & {*vars(p)}
         assert p.grad is None or p.grad.dtype is p.dtype
     assert all(isinstance(s, dict) for s in getattr(learn.opt, 'state', {}).values()) and 'step' not in vars(learn.opt)
     assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None

@@ -78,7 +78,8 @@ def quantize_evenly(values:Tensor, moment:Moment, dither:int) -> None:
     "Write fp32 `values` to `moment` as multiples of a power of two. `values` is overwritten."
     values = _in_blocks(values)
     peak = values.abs().view(torch.int32).amax(1, keepdim=True)
-    headers = (peak.clamp_(min=64 << 23) & (255 << 23)) - (6 << 23)  # The peak gets a code from 64 up.
+    peak.clamp_(min=64 << 23).add_(1 << 15)  # A peak that came from code 64 may be a hair below it, and must not get a finer scale.
+    headers = (peak & (255 << 23)) - (6 << 23)  # The power of two that gives the peak a code from 64 up
     codes = values.div_(headers.view(torch.float32)).add_(dither/DITHERS).floor_().clamp_(-127, 127)
     moment.values.copy_(codes.view(-1))
     moment.headers.copy_(headers.view(-1))  # type: ignore[union-attr]

@@ -80,6 +80,10 @@ def _handle(func:Any, args:tuple, kwargs:dict) -> Any:
 # %% ../../nbs/api/lean/12_compact.ipynb #4a6749d7
 def _place(t:Tensor) -> tuple: return storage_id(t), t.shape, t.stride(), t.storage_offset()
 
+def _as_stored(t:Tensor) -> Tensor:
+    "A plain tensor on the 16-bit memory of `t`, which hands its gradient to `t`"
+    return t.view_as(t)
+
 def _at_place_of(t:Tensor, values:Tensor) -> Tensor:
     "The part of the whole weight's `values` that `t` stands for"
     return values.as_strided(t.shape, t.stride(), values.storage_offset() + t.storage_offset()).detach()
@@ -95,7 +99,7 @@ def _in_16_bits(t:PassesForFp32, dtype:torch.dtype, as_copy:bool=False) -> Tenso
     form = t._form
     if form.stored.dtype is dtype and not as_copy:
         form.follow_copy()
-        return Tensor.as_subclass(t, Tensor)
+        return _as_stored(t)
     make = partial(form.rounded, dtype)
     return WeightCopy.apply(t, t._weights.origins.note(make(), make))
 
@@ -143,7 +147,7 @@ def _call(func:Callable, args:tuple, kwargs:dict) -> Any:
     use, dtype = unseen(_use, func, args, kwargs, compact)
     if use is Use.RETURNS: return first
     if use is Use.VIEWS:
-        views = _call_with({id(first): unseen(Tensor.as_subclass, first, Tensor)}, func, args, kwargs)
+        views = _call_with({id(first): unseen(_as_stored, first)}, func, args, kwargs)
         are_views = all(unseen(_is_view_of, t, first) for t in tensors_of(views))  # `reshape` may have made a copy.
         if are_views: return map_args(partial(_compact_view, first), Tensor, views)
     if use in (Use.VIEWS, Use.NEEDS_FP32): return _call_on_copies(func, args, kwargs, compact)
@@ -169,15 +173,15 @@ def _keep_if_reachable(t:PassesForFp32, copy:Tensor, was_written:bool, result:An
     weights.origins.forget(copy)
     weights.copies.keep(t._form, copy, until_next_batch=may_be_address)
     if not all(view.requires_grad for view in views): _protect(t)
-    in_a_pass = weights.copies.in_forward or torch._C._current_graph_task_id() >= 0
-    if may_be_address and isinstance(t, Compact) and not in_a_pass: weights.lend(t)
+    is_in_a_pass = weights.copies.in_forward or torch._C._current_graph_task_id() >= 0
+    if may_be_address and isinstance(t, Compact) and not is_in_a_pass: weights.lend(t)
 
 def _call_on_copies(func:Callable, args:tuple, kwargs:dict, compact:list[PassesForFp32]) -> Any:
     for t in filter(_is_needed_whole, compact):
         t._weights.give_up(t._param)
         return func(*args, **kwargs)
-    for t in written_by(func, args, kwargs):
-        if isinstance(t, PassesForFp32): _protect(t)
+    for target in written_by(func, args, kwargs):
+        if isinstance(target, PassesForFp32): _protect(target)
     copies = dict[Form, Tensor]()
     given = {id(t): unseen(_in_own_dtype, t, copies) for t in compact}
     before = [(t, t._form, given[id(t)]._version, _place(given[id(t)])) for t in compact]

@@ -47,6 +47,11 @@ class Copies:
                 self.standing.pop(form, None)
         return held
 
+    def forget(self, form:Form) -> None:
+        "Hold `form` no longer. Once it is closed it shares its weight's memory, which the next fit would take for a user's view."
+        self.standing.pop(form, None)
+        self.latest = [other for other in self.latest if other is not form]
+
     def release_unused(self) -> None:
         self._release([*self.standing])
         self.latest = []

@@ -86,7 +86,7 @@ def _quantize_floats(values:tl.tensor, dither:tl.tensor, WIDTH:tl.constexpr) -> 
 def _quantize_evenly(values:tl.tensor, dither:tl.tensor) -> tuple:
     values = _finite_or_zero(values)
     peak = tl.max(_as_int(values) & 0x7FFFFFFF, 1, keep_dims=True)
-    headers = (tl.maximum(peak, 64 << 23) & (255 << 23)) - (6 << 23)
+    headers = ((tl.maximum(peak, 64 << 23) + (1 << 15)) & (255 << 23)) - (6 << 23)
     codes = tl.floor(values/_as_float(headers) + dither/_DITHERS)
     return tl.minimum(tl.maximum(codes, -127.), 127.).to(tl.int32), headers
 

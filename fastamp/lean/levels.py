@@ -45,13 +45,13 @@ def quantize(values:Tensor, codes:Tensor, ranges:Tensor, kind:Kind) -> None:
     tiny = torch.finfo(values.dtype).tiny
     for t, out, step, middle in _by_group(values, codes, ranges):
         high = _extreme(torch.amax, t)
+        middle.zero_()
         if kind == 'positive':
             step.copy_(high/253).clamp_(min=tiny)
             out.copy_((t/step).round_().clamp_(min=t.sign()).short())  # The CPU is slow to go straight to bytes.
-            middle.zero_()
             continue
         low = _extreme(torch.amin, t)
-        middle.copy_(high/2 + low/2 if kind == 'smooth' else 0)
+        if kind == 'smooth': middle.copy_(high/2 + low/2)
         step.copy_(torch.maximum(high - middle, middle - low)/126).clamp_(min=tiny)
         levels = (t - middle).div_(step).round_()
         out.copy_(levels if kind == 'smooth' else torch.where(levels == 0, t.sign(), levels))

@@ -126,11 +126,13 @@ class Lean:
         weights.copies.release_unused()
         undo.set(weights.copies, 'protect', protect)
         undo.append(weights.origins.makers.clear)
-        if not torch.is_grad_enabled():
+        rounds, remakes = 'activations' in self.parts, 'weights' in self.parts
+        if remakes or not torch.is_grad_enabled():
             undo.append(partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()))
             torch.set_autocast_cache_enabled(False)  # It would hold a copy of every ordinary weight.
-        elif 'weights' in self.parts or 'activations' in self.parts:
-            undo.set(self, 'saver', saver := Saver(device_type, 'activations' in self.parts, weights.origins, weights.uses if 'weights' in self.parts else None))
+        if (rounds or remakes) and torch.is_grad_enabled():
+            saver = Saver(device_type, rounds, weights.origins, weights.uses if remakes else None)
+            undo.set(self, 'saver', saver)
             saver.start(undo, spared)
 
     def start_loss(self) -> None:

@@ -9,7 +9,6 @@ __all__ = ['Saved', 'as_it_is', 'Origins', 'may_round', 'quantized']
 import math, re
 from collections.abc import Callable
 from typing import Any
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from . import backend

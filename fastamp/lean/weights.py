@@ -85,8 +85,9 @@ class Weights:
             form = p._form
             values = form.values(HOST)  # A copy that stands stays where it is, and becomes the weight's memory.
             self.moving[p] = Moving(p.device, _take_gradient(p), form)
-            p.data, p.__class__ = values, nn.Parameter
+            p.data, p.__class__ = values, nn.Parameter  # type: ignore[assignment]
             form.close(values)
+            self.copies.forget(form)
         for name in '_form', '_weights': vars(p).pop(name, None)
         self.params.pop(id(p), None)
 

@@ -19,6 +19,9 @@ def can_release(grad:Tensor|None) -> bool:
     if type(grad) is not Tensor or grad.layout is not torch.strided: return False
     return grad._base is None  # A view is part of a shared buffer, such as DDP's bucket, and must stay in it.
 
+def _zeros_for(p:Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass(): return torch.zeros_like(p.data, dtype=p.grad_dtype)  # A compact weight would copy its values.
+
 class Zeros:
     "Keeps track of the gradients that are zero"
     def __init__(self) -> None:
@@ -72,7 +75,7 @@ class Zeros:
         "Give ordinary zeros to the weights that were released and have got no gradient since"
         if self.watched: self._stop_watching()
         for p in self.released:
-            if p.grad is None: p.grad = torch.zeros_like(p.data, dtype=p.grad_dtype)
+            if p.grad is None: p.grad = _zeros_for(p)
         self.forget()
 
     def forget(self) -> None:

@@ -15,7 +15,7 @@ import torch
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
 from fastcore.basics import patch
-from ..utils.display import Table, in_units, muted, warn
+from ..utils.display import Table, in_units, mute_warnings, warn
 from ..utils.hardware import kernels, out_of_memory
 from ..utils.modes import AMPMode
 from ..utils.ranks import Ranks
@@ -156,7 +156,8 @@ def bs_find(self:Learner,
     budget = None if max_memory is None else in_bytes(max_memory)
     if not (isinstance(fraction, Real) and 0 < fraction <= 1): raise ValueError(f"`fraction` must be above 0 and at most 1, not {fraction!r}.")
     ranks = Ranks.world() if is_distributed(self) else Ranks()
-    with muted(), Undo() as undo:
+    with Undo() as undo:
+        mute_warnings(undo.append)
         dry = DryRun(self, undo, steps=True)
         keep_autotuning_open(undo)
         budget = min(ranks.gather(budget or _free_share(self, dry.device, fraction)))

@@ -30,7 +30,7 @@ from ..train.dryrun import DryRun, fit_device, free_batch, play_batch
 from ..train.footprint import footprint, keeps_gradients
 from ..train.loop import BatchGuard, guard_of
 from ..train.state import state_of
-from ..utils.display import Table, in_units, muted, one_line, warn
+from ..utils.display import Table, in_units, mute_warnings, one_line, warn
 from ..utils.hardware import device_name, has_tf32, kernels, out_of_memory, require, synchronize
 from ..utils.modes import AMPMode, mode_or_fp32
 from ..utils.modules import is_compiled
@@ -287,7 +287,8 @@ def to_fast(self:Learner,
     else:
         if num_distrib() > ranks.size: raise RuntimeError("Call `to_fast` inside `with learn.distrib_ctx():`, so that all ranks make the same choice.")
         verbose = verbose and not rank_distrib()
-        with muted(), Undo() as undo:
+        with Undo() as undo:
+            mute_warnings(undo.append)
             search = Search(DryRun(self, undo, steps=True), ranks, budget, amp_mode is not None, verbose)
             best, notes = search.run(setups, compile)
         if verbose: results(search, setups, best, notes).show()

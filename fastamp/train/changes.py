@@ -37,16 +37,17 @@ def _fingerprint(model:nn.Module) -> list[float]:
     values = [p.detach()[(-1,)*p.ndim].to(device, torch.float32, copy=True) for p in floats([*filter(holds_state, model.parameters())])]
     return torch.stack(values).nan_to_num().tolist() if values else []
 
-def remember(learn:Learner, weights:bool=False) -> None:
-    "Note the model, the loader and the loss that the learner has now, and if asked its weights"
-    model = unwrap(learn.model)
-    fingerprint = _fingerprint(model) if weights else None
-    state_of(learn).remembered = _Remembered(ref(model), _held(_loader(learn)), _held(_loss(learn)), _loss_callbacks(learn), fingerprint)
+def _note(learn:Learner, fingerprint:list[float]|None) -> None:
+    state_of(learn).remembered = _Remembered(ref(unwrap(learn.model)), _held(_loader(learn)), _held(_loss(learn)), _loss_callbacks(learn), fingerprint)
 
 # %% ../../nbs/api/train/08_changes.ipynb #551de7b6
-def _differs(learn:Learner, before:_Remembered) -> bool:
+def remember(learn:Learner, weights:bool=False) -> None:
+    "Note the model, the loader and the loss that the learner has now, and if asked its weights"
+    _note(learn, _fingerprint(unwrap(learn.model)) if weights else None)
+
+def _differs(learn:Learner, before:_Remembered, fingerprint:list[float]|None) -> bool:
     if before.loader() is not _loader(learn) or before.loss() is not _loss(learn) or _loss_callbacks(learn) - before.loss_callbacks: return True
-    return before.weights is not None and before.weights != _fingerprint(unwrap(learn.model))
+    return before.weights is not None and before.weights != fingerprint
 
 def follow_model(learn:Learner) -> None:
     "If the learner has another model, as when it was wrapped, let the repairs follow their modules, and call for a new check"
@@ -62,9 +63,11 @@ def review_changes(learn:Learner, in_fit:bool) -> None:
     "Call for a new check if something has changed. A fit goes on to change the weights, so they are remembered only outside one."
     follow_model(learn)
     state = state_of(learn)
-    if state.remembered is not None and _differs(learn, state.remembered): state.expire_verdicts()
+    before = state.remembered
+    fingerprint = _fingerprint(unwrap(learn.model)) if not in_fit or before and before.weights is not None else None
+    if before is not None and _differs(learn, before, fingerprint): state.expire_verdicts()
     now = outline(learn.model)
     for mode, checked in state.data['checks'].items():
         if checked['outline'] not in (None, now): state.note_check(mode, checked=None)
         state.note_check(mode, outline=now)
-    remember(learn, weights=not in_fit)
+    _note(learn, None if in_fit else fingerprint)

@@ -27,6 +27,7 @@ from .repairs import Repairs
 from .schedule import Backlog, Schedule
 from ..utils.display import one_line
 from ..utils.hardware import has_tf32
+from ..utils.hardware import out_of_memory
 from ..utils.modules import LAYOUT, TF32
 from ..utils.ranks import Ranks
 from ..utils.tensors import all_finite
@@ -133,8 +134,8 @@ class Checker:
     def _verdict_of_all_ranks(self, recording:Recording, ranks:Ranks, may_have_stepped:bool=False) -> Verdict:
         try: verdict, error = judge(recording, may_have_stepped), None
         except Exception as e:
-            verdict, error = Verdict(), e
-            clear_frames(e.__traceback__)  # They hold activations.
+            clear_frames(e.__traceback__)  # They hold activations, and so do those that are still running.
+            verdict, error = Verdict(), e.with_traceback(None) if out_of_memory(e) else e
         others = next(filter(None, ranks.gather(error and one_line(error))), None)
         self.error = error or (RuntimeError(f'On another rank, {others}') if others else None)
         verdict.spared = {name: why for name, why in verdict.spared.items() if name not in self.repairs.checked['spared']}
@@ -148,7 +149,7 @@ class Checker:
 
     def give_up(self, batch:Batch, error:Exception) -> None:
         "The batch could not be recorded"
-        self.error = error
+        self.error = error.with_traceback(None)  # Its frames would hold the batch's graph.
         self._inconclusive(batch, Verdict())
 
     def confirm(self, batch:Batch, verdict:Verdict) -> None:

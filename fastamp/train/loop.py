@@ -428,7 +428,9 @@ def _remember_weights(learn:Learner) -> None:
     "Note the weights that a fit leaves. The next prediction is checked, and the next fit if they change in between."
     state = state_of(learn)
     state.predicted = 0
-    if state.data['checks']: remember(learn, weights=True)
+    if not state.data['checks']: return
+    try: remember(learn, weights=True)
+    except torch.OutOfMemoryError: state.expire_verdicts(keep_fallbacks=True)  # With no record of the weights, the next fit is checked.
 
 def _keep_only_checks(learn:Learner, undo:Undo) -> None:
     "Once `undo` closes, `lr_find` has left no trace in the learner's state, except for what a check found"
