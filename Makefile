@@ -28,8 +28,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-lean: $(VENV)/.bench
-	PYTHONPATH=tests:benchmarks $(BIN)/python -c "import torch; torch.cuda.is_available() or __import__('fakecuda'); import lean; lean.main()" \
-		memory --out nbs/guide/results/lean-memory.md
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=tests:benchmarks $(BIN)/python -c "import fakecuda, lean; lean.main()" memory counts --out nbs/guide/results/lean-memory.md
 	for part in speed learning; do $(BIN)/python benchmarks/lean.py $$part --out nbs/guide/results/lean-$$part.md || exit; done
 
 bench-checks: $(VENV)/.bench
@@ -43,11 +42,11 @@ sweep: $(VENV)/.dev
 gpu: $(VENV)/.dev $(VENV)/.bench
 	PYTHON=$(BIN)/python bash benchmarks/gpu.sh
 
-# What fastai needs beyond torch, torchvision and the usual scientific packages, for a machine with no network
+# What fastai needs beyond torch, torchvision and the usual scientific packages, and `lean`'s peers, for a machine with no network
 wheels: | $(BIN)/python
 	$(BIN)/python -m pip download --no-deps --only-binary=:all: --python-version $(or $(FOR_PYTHON),3.12) -d .whl 'fastai>=2.8.12,<2.9' fastcore \
 		fastdownload fastprogress fasttransform plum-dispatch beartype python-fasthtml starlette itsdangerous python-multipart \
-		requests urllib3 idna certifi charset-normalizer
+		requests urllib3 idna certifi charset-normalizer torch-optimi torchao
 
 export: $(VENV)/.dev
 	$(BIN)/nbdev-export

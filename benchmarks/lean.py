@@ -1,10 +1,11 @@
-"Memory, step time and accuracy of `lean=` beside its peers. The method is in nbs/guide/benchmarks.qmd."
+"Memory, counts, step time and accuracy of `lean=` beside its peers. The method is in nbs/guide/benchmarks.qmd."
 import argparse, gc, gzip, sys, warnings
 from copy import deepcopy
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import mean, median
+from typing import NamedTuple
 
 import fastai.callback.fp16 as theirs
 import numpy as np
@@ -22,6 +23,8 @@ from fastamp.utils.hardware import describe
 
 ADAM = dict(betas=(.9, .99), eps=1e-5)  # fastai's
 BASE = 'fastamp bf16'
+STAND_IN = sys.modules.get('fakecuda')
+ON_A_GPU = default_device().type == 'cuda' and not STAND_IN
 
 
 def with_optimizer(learn, opt, **options):
@@ -38,48 +41,87 @@ class AO(AdamW8bit):
     "torchao keeps the rate in a tensor, which fastai replaces with a number"
     def step(self):
         for group in self.param_groups: group['lr'] = torch.as_tensor(group['lr'], dtype=torch.float32)
-        with torch.compiler.set_stance('default' if default_device().type == 'cuda' and 'fakecuda' not in sys.modules else 'force_eager'): super().step()
+        with torch.compiler.set_stance('default' if ON_A_GPU else 'force_eager'): super().step()
 
 
 SIDES = {'fastai fp32': noop, 'fastai bf16': lambda o: o.add_cb(theirs.MixedPrecision('bf16')), BASE: lambda o: o.to_bf16(),
          'lean weights and optimizer': lambda o: o.to_bf16(lean=['weights', 'optimizer']), 'lean=True': lambda o: o.to_bf16(lean=True),
          'lean=True, fp16': lambda o: o.to_fp16(lean=True, init_scale=1024),
-         'optimi, Kahan sums': lambda o: with_optimizer(in_bf16(o), optimi.AdamW, triton=False), 'torchao 8-bit Adam': lambda o: with_optimizer(o, AO)}
+         'optimi, Kahan sums': lambda o: with_optimizer(in_bf16(o), optimi.AdamW, triton=ON_A_GPU), 'torchao 8-bit Adam': lambda o: with_optimizer(o, AO)}
+PEERS = [*SIDES][-2:]
 
 
 def tower(frozen):
     layers = nn.Sequential(*(m for _ in range(48) for m in (nn.Linear(1024, 1024), nn.LayerNorm(1024))))
     return nn.Sequential(nn.Linear(8, 1024), layers.requires_grad_(not frozen), nn.Linear(1024, 10))
 
-VISION = {'ResNet-50': (partial(timm.create_model, 'resnet50', num_classes=10), (16, 3, 128, 128)),
-          'ViT-S/16': (partial(timm.create_model, 'vit_small_patch16_224', num_classes=10), (8, 3, 224, 224))}
+def timm_model(name): return partial(timm.create_model, name, num_classes=10)
+
+def vision(small):
+    "The two models with their batches, which fill a GPU unless they are `small`"
+    return {'ResNet-50': (timm_model('resnet50'), (16, 3, 128, 128) if small else (64, 3, 224, 224)),
+            'ViT-S/16': (timm_model('vit_small_patch16_224'), (8 if small else 64, 3, 224, 224))}
+
+VISION = vision(small=not ON_A_GPU)
 TOWERS = {'bytes a trainable weight': (partial(tower, False), (4, 8)), 'bytes a frozen weight': (partial(tower, True), (4, 8))}
 
 
-def later_peak(prepare, make_model, shape):
-    "The most that the GPU holds during the third step, and the number of weights"
+class Cost(NamedTuple):
+    "Of one step. Only the stand-in counts the last three."
+    weights: int
+    peak: int
+    launches: int = 0
+    moved: int = 0
+    waits: int = 0
+
+@cache
+def third_step(prepare, make_model, shape):
     gc.collect()
-    before, peaks = torch.cuda.memory_allocated(), []
+    before, costs = torch.cuda.memory_allocated(), []
     side = Fastai(make_model(), torch.randn(shape, device='cuda'), prepare)
-    side.learn.add_cb(Callback(after_step=lambda _: (peaks.append(torch.cuda.max_memory_allocated() - before), torch.cuda.reset_peak_memory_stats())))
+    def note(_):
+        seen = STAND_IN.counts() if STAND_IN else {}
+        counted = [sum(n for name, n in seen.items() if name.startswith(kind)) for kind in ('op', 'bytes', 'wait')]
+        costs.append(Cost(sum(p.numel() for p in side.model.parameters()), torch.cuda.max_memory_allocated() - before, *counted))
+        torch.cuda.reset_peak_memory_stats()
+    meter = Callback(after_batch=note)
+    meter.order = 1000
+    side.learn.add_cb(meter)
     side.steps(3)
-    return peaks[-1], sum(p.numel() for p in side.model.parameters())
+    return costs[-1]
+
+def beside(value, base, unit=1): return f'{value/unit:,.0f} ({value/base:.2f})'
 
 
 def memory(sides):
-    peaks = {name: [later_peak(prepare, *load) for load in (TOWERS | VISION).values()] for name, prepare in sides.items()}
-    rows = [[name, *(f'{size/n:.2f}' for size, n in found[:2]), *(f'{a/2**20:.0f} ({a/b:.2f})' for (a, _), (b, _) in zip(found[2:], peaks[BASE][2:]))]
-            for name, found in peaks.items()]
-    return Table(f'Peak memory; the models in MiB, and over {BASE}', ['', *TOWERS, *VISION], rows)
+    def row(prepare):
+        towers = [third_step(prepare, *load) for load in TOWERS.values()]
+        peaks = [[third_step(side, *load).peak for side in (prepare, sides[BASE])] for load in VISION.values()]
+        return *(f'{cost.peak/cost.weights:.2f}' for cost in towers), *(beside(*pair, 2**20) for pair in peaks)
+    return Table(f'Peak memory; the models in MiB, and over {BASE}', ['', *TOWERS, *VISION], [[name, *row(prepare)] for name, prepare in sides.items()])
 
 
-def speed(sides, rounds=5):
-    columns = []
+def counts(sides):
+    "The peers are left out, since their kernels for a GPU do not run on the stand-in"
+    rows = []
+    for model, load in (VISION | {'Wide MLP': TOWERS['bytes a trainable weight']}).items():
+        base = third_step(sides[BASE], *load)
+        for name in (name for name in sides if name not in ('fastai fp32', *PEERS)):
+            cost = third_step(sides[name], *load)
+            rows.append([model, name, beside(cost.launches, base.launches), beside(cost.moved, base.moved, 2**20), str(cost.waits)])
+    return Table(f'What one step asks of a GPU, and over {BASE}', ['model', '', 'launches', 'MiB moved', 'waits'], rows)
+
+
+def speed(sides, rounds=9):
+    columns, steps = [], 5 if ON_A_GPU else 1
     for make_model, shape in VISION.values():
         running = {name: Fastai(make_model(), torch.randn(shape, device=default_device()), prepare) for name, prepare in sides.items()}
+        for side in running.values():
+            side.steps(1)
+            side.put_off_checks()
         times = {name: [] for name in sides}
         for i in range(rounds):
-            for name in [*sides][::-1 if i % 2 else 1]: times[name].append(running[name].step_seconds(1))
+            for name in [*sides][::-1 if i % 2 else 1]: times[name].append(running[name].step_seconds(steps))
         ratios = [sorted(a/b for a, b in zip(times[name], times[BASE])) for name in sides]
         columns.append([f'{median(r):.2f} ({r[rounds//4]:.2f} to {r[-1 - rounds//4]:.2f})' for r in ratios])
     return Table(f'Step time over {BASE}, with the middle half of {rounds} rounds', ['', *VISION], list(zip(sides, *columns)))
@@ -120,17 +162,21 @@ def learning(sides, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('what', nargs='+', choices=['memory', 'speed', 'learning'], help='memory needs CUDA, or the stand-in')
+    parser.add_argument('what', nargs='+', choices=['memory', 'counts', 'speed', 'learning'], help='memory needs CUDA, and counts the stand-in')
+    parser.add_argument('--rehearse', action='store_true', help='with a tiny model, to try the script on the stand-in')
     parser.add_argument('--fashion', type=Path, default=Path('/usr/share/datasets/fashion-mnist'), help="the folder of Fashion-MNIST's four .gz files")
     parser.add_argument('--out', type=Path, help='also write the tables to this Markdown file')
     args, device = parser.parse_args(), default_device()
-    if 'speed' in args.what and 'fakecuda' in sys.modules: parser.error('a time on the stand-in means nothing')
-    if 'memory' in args.what and device.type != 'cuda': parser.error('memory needs CUDA: `make bench-lean` uses the stand-in if there is no GPU')
+    if 'speed' in args.what and STAND_IN and not args.rehearse: parser.error('a time on the stand-in means nothing')
+    if 'memory' in args.what and device.type != 'cuda': parser.error('memory needs CUDA, or the stand-in, which `make bench-lean` uses')
+    if 'counts' in args.what and not STAND_IN: parser.error('only the stand-in counts: run `make bench-lean`')
+    if args.rehearse:
+        for loads in VISION, TOWERS: loads.update(dict.fromkeys(loads, (small_cnn, (8, 1, 28, 28))))
     warnings.simplefilter('ignore')
     sides = {name: prepare for name, prepare in SIDES.items() if name != 'fastai bf16' or device.type == 'cuda'}
     parts = [f"{describe(device)} {', '.join(f'{p} {version(p)}' for p in ('torch', 'fastai', 'torch-optimi', 'torchao'))}.\n"]
     for what in args.what:
-        print(table := dict(memory=memory, speed=speed, learning=partial(learning, folder=args.fashion))[what](sides), flush=True)
+        print(table := dict(memory=memory, counts=counts, speed=speed, learning=partial(learning, folder=args.fashion))[what](sides), flush=True)
         parts.append(table.to_markdown())
         if args.out: args.out.write_text('\n'.join(parts))
 

@@ -51,6 +51,12 @@ def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), model=mlp, i
 
 def wide(): return nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 8), nn.Linear(8, 1))
 
+def fails_once(learn):
+    "An error in a callback ends a fit on both ranks, before its first step"
+    try: learn.fit(1, cbs=at('before_step', throw(ZeroDivisionError)))
+    except ZeroDivisionError: learn.opt.zero_grad()
+    return sorted({type(p).__name__ for p in learn.model.parameters()})
+
 def fourth(cb): return cb.training and cb.train_iter == 3
 
 def infinite_loss(learn):
@@ -92,6 +98,7 @@ if __name__ == '__main__':
         static=run('bf16', ddp=dict(static_graph=True)), unchecked=run('bf16', check=False), scale=run('fp16', before=one_rank_has_a_scale),
         saved=run('fp16', on_rank_1(1e5, lambda cb: cb.training), one_rank_saves),
         lean=run('bf16', on_rank_1(torch.nan, fourth), model=wide, lean=True), whole=run('bf16', on_rank_1(torch.nan, fourth), model=wide),
+        lean_again=run('bf16', before=fails_once, model=wide, lean=True),
         lean_repaired=run('fp16', on_rank_1(1e6, lambda cb: cb.training), model=wide, lean=True),
         searched=run('fp16', GradientAccumulation(32), hooked, steep, init_scale=None), given=run('fp16', GradientAccumulation(32), hooked, steep, init_scale=4),
         static_fp16=run('fp16', loss=steep, ddp=dict(static_graph=True), init_scale=None),

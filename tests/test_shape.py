@@ -33,8 +33,8 @@ def test_the_lower_folders_know_nothing_of_learner():
 
 
 def test_no_class_is_cut_into_a_chain():
-    "Outside `lean`, a private class is never a base"
-    for path in (p for p in NOTEBOOKS if p.parent.name != 'lean'):
+    "A private class is never a base"
+    for path in NOTEBOOKS:
         bases = [ast.unparse(base) for node in ast.walk(exported(path)) if isinstance(node, ast.ClassDef) for base in node.bases]
         assert not [base for base in bases if base.startswith('_')], path.name
 
