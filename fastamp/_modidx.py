@@ -635,6 +635,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'fastamp.lean.memory.Lean._plan_weights': ( 'api/lean/memory.html#lean._plan_weights',
                                                                                  'fastamp/lean/memory.py'),
                                      'fastamp.lean.memory.Lean.close': ('api/lean/memory.html#lean.close', 'fastamp/lean/memory.py'),
+                                     'fastamp.lean.memory.Lean.gives_way_to_compiler': ( 'api/lean/memory.html#lean.gives_way_to_compiler',
+                                                                                         'fastamp/lean/memory.py'),
                                      'fastamp.lean.memory.Lean.is_short_of_room': ( 'api/lean/memory.html#lean.is_short_of_room',
                                                                                     'fastamp/lean/memory.py'),
                                      'fastamp.lean.memory.Lean.plan': ('api/lean/memory.html#lean.plan', 'fastamp/lean/memory.py'),

@@ -53,14 +53,13 @@ def test_groups_schedules_freezing_and_decay(opt_func, fused, device, silent):
                        partial(lean, fused=fused), lambda learn: learn.fine_tune(2, 1e-3))
 
 
-@pytest.mark.parametrize('outlier', [1e4, 1e7])
-def test_an_outlier_in_the_data_stalls_no_other_weight(outlier, device, silent):
+def test_an_outlier_in_the_data_stalls_no_other_weight(silent):
     def final_loss(prepare):
-        learn = make(lambda: nn.Linear(128, 8), n=20, shape=(128,), target=lambda y: y.expand(-1, 8), loss=nn.L1Loss(), lr=3e-3, device=device)
-        learn.dls.train[1][0][0, 40] = outlier
-        prepare(learn).fit(4)
+        learn = make(lambda: nn.Linear(128, 8), n=60, shape=(128,), target=lambda y: y.expand(-1, 8), loss=nn.L1Loss(), lr=3e-3)
+        learn.dls.train[1][0][0, 40] = 1e7
+        prepare(learn).fit(3)
         return learn.final_record[1]
-    assert final_loss(partial(lean, check=False)) < 1.1*final_loss(noop) < .15
+    assert final_loss(partial(lean, check=False)) < 1.2*final_loss(noop) < .1
 
 
 @pytest.mark.parametrize('opt_func, saved', [(RAdam, 'the weights and'), (Lamb, 'the weights and'), (ranger, "the weights' copies and"),

@@ -44,7 +44,10 @@ def with_closure(m):
         return loss
     opt.step(closure)
 
+def through_a_scripted_function(m): return torch.jit.CompilationUnit('def f(x, w): return x @ w\n').f(X.repeat(1, 8), w=m[2].weight)
+
 READS = dict(
+    function=through_a_scripted_function,
     safetensors=through_safetensors, file=through_a_file, pickle=lambda m: pickle.loads(pickle.dumps(m))(X),
     export=lambda m: torch.export.export(m, (X,)).module()(X), trace=lambda m: torch.jit.trace(m, X)(X), script=lambda m: torch.jit.script(m)(X),
     compile=lambda m: torch.compile(m, backend='eager')(X), inference=lambda m: torch.inference_mode()(m)(X),
@@ -176,6 +179,21 @@ class Compiled(nn.Sequential):
 def test_an_unusual_forward_pass_needs_no_repair(model, mode, device):
     report = assert_moves_alike(partial(new, model, n=4, device=device), partial(lean, mode=mode), lambda o: o.fit(2), within=.1).amp_report()
     assert (report.lean, report.check, report.keep_fp32) == (['weights', 'optimizer', 'activations'], 'safe', {})
+
+
+@pytest.mark.parametrize('parts', [True, 'activations'])
+@pytest.mark.parametrize('whole_graph', [False, True])
+def test_a_compiled_function_in_a_layer(whole_graph, parts, device):
+    "Only a function that allows no break in its graph needs ordinary weights"
+    torch.compiler.reset()
+    product, sizes = torch.compile(lambda h, weight: (h @ weight.T).tanh(), backend='eager', fullgraph=whole_graph), []
+    class Layer(nn.Linear):
+        def forward(self, x): return product(x, self.weight)
+    def model(): return nn.Sequential(nn.Linear(8, 160), Layer(160, 160), Layer(160, 160), nn.Linear(160, 1))
+    def look(learn): sizes[:] = [held_bytes(m.weight) for m in learn.model[:3]]
+    learn = assert_moves_alike(partial(new, model, n=4, device=device), lambda o: lean(o, parts=parts).add_cb(at('after_step', look)), within=.1)
+    assert learn.amp_report().check == 'safe'
+    assert sizes == ([4, 4, 4] if parts == 'activations' else [2, 4, 4] if whole_graph else [2, 2, 2])
 
 
 def test_a_frozen_weight_that_is_needed_in_fp32_falls_back_alone(mode, cuda, silent):

@@ -88,7 +88,7 @@ def later_peak(learn):
     learn.fit(1, cbs=at('after_step', note))
     return max(peaks[2:])
 
-def tower(): return nn.Sequential(nn.Linear(8, 1024), *(m for _ in range(24) for m in (nn.Linear(1024, 1024), nn.LayerNorm(1024))), nn.Linear(1024, 1))
+def tower(): return nn.Sequential(nn.Linear(8, 512), *(m for _ in range(24) for m in (nn.Linear(512, 512), nn.LayerNorm(512))), nn.Linear(512, 1))
 
 
 @pytest.mark.parametrize('frozen, most', [(False, 7.5), (True, 2.5)])

@@ -10,6 +10,7 @@ import gc
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
+from traceback import walk_tb
 from typing import Any
 import torch
 from torch import Tensor, nn
@@ -153,6 +154,16 @@ class Lean:
         step_others = partial(fused_step, opt, fused) if fused else opt.step
         step_all = partial(step_compact, opt, self.recipe, self.quantized, count, step_others)
         undo.shadow(opt, step=partial(_step, opt, step_all))  # Not a closure: a copy of `opt` must step itself.
+
+    def gives_way_to_compiler(self, error:BaseException) -> bool:
+        "If `error` is the compiler's, give up the weights of all modules like the one that raised it. Returns whether there were any."
+        if not type(error).__module__.startswith('torch._dynamo'): return False
+        callers = [frame.f_locals.get('self') for frame, _ in walk_tb(error.__traceback__)]
+        for cls in reversed([type(m) for m in callers if isinstance(m, nn.Module) and self.weights.params]):
+            params = {p for m in self.model.modules() if type(m) is cls for p in m.parameters() if id(p) in self.weights.params}
+            for p in params: self.weights.give_up(p)
+            if params: return True
+        return False
 
     # The end
 

@@ -18,6 +18,7 @@ from fastai.optimizer import Optimizer
 from .compact import Compact, PassesForFp32
 from .step import split_of
 from ..optim.fused import groups
+from ..utils.calls import map_args
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/lean/17_outside.ipynb #0f64950e
@@ -53,7 +54,8 @@ def _copy(t:Tensor) -> Tensor:
 
 def _given_copies(f:Callable) -> Callable:
     def wrapper(*args:Any, **kwargs:Any) -> Any:
-        return f(*[_copy(x) if isinstance(x, PassesForFp32) else x for x in args], **kwargs)
+        args, kwargs = map_args(_copy, PassesForFp32, (args, kwargs))
+        return f(*args, **kwargs)
     return wrapper
 
 def wrap_entrances(undo:Undo) -> None:
@@ -62,6 +64,7 @@ def wrap_entrances(undo:Undo) -> None:
     for owner, name, wrap in [
         (Optimizer, 'step', _lending_for_step),
         (import_module('torch.jit._recursive'), 'create_script_module', _lending_module),  # For scripting and tracing
+        (torch.jit.ScriptFunction, '__call__', _given_copies),
         (import_module('torch._functorch.eager_transforms'), '_wrap_tensor_for_grad', _given_copies),
         (import_module('torch._functorch.vmap'), '_add_batch_dim', _given_copies),
         (nn.Parameter, '__new__', lambda new: staticmethod(_given_copies(new)))

@@ -364,7 +364,7 @@ def _repair(fit:Fit, rerun:Rerun) -> None:
 def _is_cancel(error:BaseException) -> bool: return type(error).__name__.startswith('Cancel')
 
 def _remove_cause(fit:Fit, error:BaseException, rerun:Rerun) -> bool:
-    "Leave channels-last, stop recording or repair the model, if that is why the batch raised `error`. Returns whether any was done."
+    "Leave channels-last, give up compact weights, stop recording or repair the model, if that is why the batch raised `error`. Returns whether any was done."
     batch, recording, layout = fit.batch, fit.batch.recording, layout_of(fit.learn)
     if batch.phase is Phase.STEP: return False  # A step that was half taken cannot be taken again.
     if not isinstance(error, Exception) or _is_cancel(error): return False
@@ -372,6 +372,7 @@ def _remove_cause(fit:Fit, error:BaseException, rerun:Rerun) -> bool:
     if recording and batch.phase < Phase.APPROVED: recording.tape.take_back_writes()
     if recording and not recording.has_ended: batch.all_ranks_stopped = ranks.any(True)
     if layout and layout._backs_out(error): return True
+    if ranks.size == 1 and fit.lean.gives_way_to_compiler(error): return True
     if recording and out_of_memory(error) and not batch.verdict and ranks.size == 1:  # A recorded batch holds a little more.
         clear_frames(error.__traceback__)
         fit.checker.give_up(batch, error)

@@ -82,7 +82,9 @@ _watches: dict[int, 'Watch'] = {}  # By the `id` of each watched tensor
 
 def _call_watched(cls:type, func:Callable, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
     kwargs = kwargs or {}
-    watched = [] if torch.compiler.is_compiling() else [t for t in tensors_in((args, kwargs)) if id(t) in _watches]
+    if torch.compiler.is_compiling():
+        with torch._C.DisableTorchFunction(): return func(*args, **kwargs)  # Dynamo would go round and round between this and a mode.
+    watched = [t for t in tensors_in((args, kwargs)) if id(t) in _watches]
     if not watched: return Tensor.__torch_function__(func, (), args, kwargs)
     watches = [_watches[id(t)] for t in watched]
     with Undo() as undo:
