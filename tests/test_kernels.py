@@ -111,7 +111,7 @@ def test_join(kernels, size, seed, decades, odd, dtype):
 
 @seeded(40)
 @given(st.integers(1, 2500), SEEDS, st.sampled_from([0, 7, 14]), ODD, DITHERS, st.integers(0, 2), st.booleans(), st.booleans(),
-       st.sampled_from([(0., 0.), (.01, 0.), (0., .1)]), st.integers(1, 1000))
+       st.sampled_from([(0., 0.), (1., 0.), (0., .1)]), st.integers(1, 1000))
 def test_step(kernels, size, seed, decades, odd, dither, count, in_8_bits, is_split, decay, steps):
     numbers = Update(.01, *decay, mom=.9, sqr_mom=.99, eps=1e-8, count=steps, dither=dither, chunk=10*BLOCK)
     start, sizes = sample([size], seed), sample([size], seed + 1, decades).abs()

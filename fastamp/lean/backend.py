@@ -47,7 +47,7 @@ def _try_step(run:Callable, dtype:torch.dtype, grad_dtype:torch.dtype, is_split:
     moments = zero_moments(count, size, _CPU) if in_8_bits else [Moment(t) for t in averages]
     write_moments(averages, moments)
     weight = weight.to(dtype)
-    run(weight, remainder if is_split else None, grad.to(grad_dtype), moments, Update(.1, .05, .3, .9, .8, .1, count=3, dither=12345))
+    run(weight, remainder if is_split else None, grad.to(grad_dtype), moments, Update(.1, .5, .3, .9, .8, .1, count=3, dither=12345))
     after = bits.joined(weight, remainder) if is_split else weight.float()
     return [after - before, *read_moments(moments, size)]
 

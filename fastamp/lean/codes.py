@@ -51,8 +51,8 @@ def _headers_for(bits:Tensor, width:int) -> tuple[Tensor, Tensor]:
     floor = (top - ((span - 1)*widest + 1)).bitwise_and_(-widest).clamp_(min=LEAST)  # `span` of the widest steps below the top, rounded up
     above_floor = (bits - floor).bitwise_and_(2**31 - 1)  # What lies below it wraps round, and is not the least.
     bottom = torch.minimum(above_floor.amin(1, keepdim=True), top - floor) + floor
-    log_range = ((top - bottom).float().view(torch.int32) >> 23) - 127
-    shift = (log_range + 1 - width).clamp_(min=LEAST_SHIFT)
+    exponent = (top - bottom).float().view(torch.int32) >> 23  # The range's logarithm, plus 127
+    shift = exponent.sub_(126 + width).clamp_(min=LEAST_SHIFT)
     shift += ((top - 1) >> shift) - (bottom >> shift) >= span  # Rounding both ends outwards may take one code too many.
     return shift, (bottom >> shift) - 1
 
@@ -66,7 +66,7 @@ def quantize_floats(values:Tensor, moment:Moment, dither:int) -> None:
     bits.add_((dither << (shift - LEAST_SHIFT)) - (start << shift)).bitwise_right_shift_(shift).clamp_(0, 2**width - 1)
     if is_signed: bits.mul_(values.view(torch.int32).sign())
     codes.copy_(bits.view(-1))
-    headers.copy_((start*32 + shift).view(-1))  # type: ignore[union-attr]
+    torch.add(shift, start, alpha=32, out=headers.view(-1, 1))  # type: ignore[union-attr]
 
 def dequantize_floats(moment:Moment) -> Tensor:
     codes, headers = moment.values.view(-1, BLOCK), moment.headers[:, None]  # type: ignore[index]

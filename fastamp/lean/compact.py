@@ -19,7 +19,7 @@ from ..utils.writes import storage_id, written_by
 
 # %% ../../nbs/api/lean/12_compact.ipynb #85f346c2
 _ABOUT_SHAPE = 'size dim ndimension numel nelement __len__ stride storage_offset is_contiguous is_floating_point is_complex get_device'
-_ABOUT_GRAPH = 'backward retain_grad register_hook register_post_accumulate_grad_hook detach_ is_inference _is_view __delete__'
+_ABOUT_GRAPH = '.grad backward retain_grad register_hook register_post_accumulate_grad_hook detach_ is_inference _is_view __delete__'
 _ABOUT_ITSELF = {*_ABOUT_SHAPE.split(), *_ABOUT_GRAPH.split()}
 
 def _is_view_of(answer:Any, t:Tensor) -> bool: return type(answer) is Tensor and storage_id(answer) == storage_id(t)

@@ -135,11 +135,14 @@ def step_kernel(
     _store_weight(values*kept - lr*move, weight, remainder, at, inside, dither)
 
 def step(weight:Tensor, remainder:Tensor|None, grad:Tensor, moments:list[Moment], update:Update) -> None:
-    lr, eps = update.adam_factors() if len(moments) == 2 else (update.lr, 0.)
+    lr, eps = update.lr, update.eps
+    if len(moments) == 2:  # Adam's corrections for its first steps
+        root = (1 - update.sqr_mom**update.count)**.5
+        lr, eps = lr*root/(1 - update.mom**update.count), eps*root
     first, second, *_ = *moments, (None, None), (None, None)
     blocks = triton.cdiv(len(weight), codes.BLOCK)
     tile = _rows_in_tile(blocks, codes.BLOCK, on_gpu=1024)
-    numbers = lr, 1 - update.decay, update.l2, update.mom, update.sqr_mom, eps, update.dither
+    numbers = lr, 1 - update.lr*update.wd, update.l2, update.mom, update.sqr_mom, eps, update.dither
     step_kernel[triton.cdiv(blocks, tile),](weight, remainder, grad, *first, *second, len(weight), *numbers, tile)
 
 # %% ../../nbs/api/lean/05_kernels.ipynb #0532e4f2

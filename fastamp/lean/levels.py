@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 import torch
 from torch import Tensor
+from .bits import chunks
 
 # %% ../../nbs/api/lean/04_levels.ipynb #f07e3458
 Kind = Literal['smooth', 'signed', 'positive']  # The last two keep each sign, and the last is for values that are never negative.
@@ -24,40 +25,49 @@ def empty_codes(values:Tensor, kind:Kind) -> tuple[Tensor, Tensor]:
     return values.new_empty(values.shape, dtype=torch.uint8 if kind == 'positive' else torch.int8), values.new_empty(2, groups, channels)
 
 def _by_group(values:Tensor, codes:Tensor, ranges:Tensor) -> Iterator[tuple[Tensor, ...]]:
-    "Views of the values, codes, steps and middles with a first dimension for the groups: of the full groups, and then of the last"
-    rows = rows_in_group(values.shape[2])
-    full, left = divmod(len(values), rows)
-    steps, middles = ranges[:, :, None, :, None]
-    if full:
-        shape, end = (full, rows, *values.shape[1:]), full*rows
-        yield values[:end].view(shape), codes[:end].view(shape), steps[:full], middles[:full]
-    if left: yield values[None, -left:], codes[None, -left:], steps[full:], middles[full:]
+    "Views of the values, codes and ranges with a dimension for the groups: of some full groups at a time, and then of the last"
+    count, channels, positions = values.shape
+    rows = rows_in_group(positions)
+    full, left = divmod(count, rows)
+    ranges = ranges.view(2, -1, 1, channels, 1)
+    for groups in chunks(full, max(2**20//(rows*channels*positions), full//16, 1)):
+        part, shape = slice(groups.start*rows, groups.stop*rows), (-1, rows, channels, positions)
+        yield values[part].view(shape), codes[part].view(shape), ranges[:, groups]
+    if left: yield values[None, -left:], codes[None, -left:], ranges[:, full:]
 
-# %% ../../nbs/api/lean/04_levels.ipynb #5955dc62
+# %% ../../nbs/api/lean/04_levels.ipynb #c955120b
 def _extreme(of:Callable, t:Tensor) -> Tensor:
     "The CPU is slow to reduce short or strided rows, so one dimension goes at a time"
     for dim in 1, 3:
         if t.shape[dim] > 1: t = of(t, dim, keepdim=True)
     return t
 
+def _find_ranges(t:Tensor, ranges:Tensor, kind:Kind) -> None:
+    (step, middle), high = ranges.zero_(), _extreme(torch.amax, t)
+    if kind == 'positive': step.copy_(high/253)
+    else:
+        low = _extreme(torch.amin, t)
+        if kind == 'smooth': middle.copy_((high/2).add_(low, alpha=.5))
+        step.copy_(torch.maximum(high - middle, middle - low).div_(126))
+    step.clamp_(min=torch.finfo(step.dtype).tiny)
+
 def quantize(values:Tensor, codes:Tensor, ranges:Tensor, kind:Kind) -> None:
     "Fill `codes` and `ranges` from `values`"
-    tiny = torch.finfo(values.dtype).tiny
-    for t, out, step, middle in _by_group(values, codes, ranges):
-        high = _extreme(torch.amax, t)
-        middle.zero_()
-        if kind == 'positive':
-            step.copy_(high/253).clamp_(min=tiny)
-            out.copy_((t/step).round_().clamp_(min=t.sign()).short())  # The CPU is slow to go straight to bytes.
-            continue
-        low = _extreme(torch.amin, t)
-        if kind == 'smooth': middle.copy_(high/2 + low/2)
-        step.copy_(torch.maximum(high - middle, middle - low)/126).clamp_(min=tiny)
-        levels = (t - middle).div_(step).round_()
-        out.copy_(levels if kind == 'smooth' else torch.where(levels == 0, t.sign(), levels))
+    for part, out, its_ranges in _by_group(values, codes, ranges):
+        t = part.to(torch.float32, copy=True)
+        _find_ranges(t, its_ranges, kind)
+        step, middle = its_ranges.float()
+        if kind == 'smooth': t.sub_(middle).div_(step).round_()
+        else:
+            signs = t.sign()
+            t.div_(step).round_()
+            if kind == 'positive': t = t.clamp_(min=signs).short()  # The CPU is slow to go straight to unsigned bytes.
+            else: t.abs_().clamp_(min=1).mul_(signs)
+        out.copy_(t)
 
 def dequantize(codes:Tensor, ranges:Tensor, values:Tensor) -> None:
     "Fill `values` from `codes` and `ranges`"
-    for t, levels, step, middle in _by_group(values, codes, ranges):
-        t.copy_(levels).mul_(step)
-        if codes.dtype is torch.int8: t.add_(middle)
+    for out, levels, its_ranges in _by_group(values, codes, ranges):
+        step, middle = its_ranges.float()
+        t = levels.float().mul_(step)
+        out.copy_(t.add_(middle) if codes.dtype is torch.int8 else t)

@@ -73,6 +73,11 @@ class Lean:
         self.saver: Saver|None = None
         self.through_fit = Undo()
 
+    @property
+    def falls_short(self) -> bool:
+        "Whether the optimizer or the model rules out some of what was asked for"
+        return len(self.parts) < len(self.asked) or 'weights' in self.parts and not self.can_step_compact
+
     # Planning
 
     def plan(self, model:nn.Module, opt:Any, policy:CastPolicy, compiled:bool=False) -> None:

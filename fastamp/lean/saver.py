@@ -96,7 +96,7 @@ class Saver(TorchFunctionMode):
         if torch.compiler.is_compiling(): return func(*args, **kwargs)
         name = getattr(func, '__name__', '')
         self.axis = _AXES.get(name, self.axis)
-        if name == '__get__' or not _may_set_hooks(): return func(*args, **kwargs)
+        if name in ('__get__', 'dim', 'size') or not _may_set_hooks(): return func(*args, **kwargs)
         rounds = not self.paused and torch.is_autocast_enabled(self.device_type) and not _has_learnt_mask(name, args, kwargs)
         self.kind = KINDS.get(name) if rounds else None
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack): return self._call(func, args, kwargs)

@@ -7,6 +7,7 @@ __all__ = ['split_of', 'step_compact']
 
 # %% ../../nbs/api/lean/15_step.ipynb #2bb343df
 from collections.abc import Callable, Container
+from contextlib import nullcontext
 from typing import Any
 import torch
 from torch import Tensor, nn
@@ -48,7 +49,7 @@ def _moments(opt:Optimizer, p:Tensor, names:tuple[str, ...], quantizes:bool) -> 
 def _step_by_recipe(opt:Optimizer, p:Any, moments:list[Moment], hyper:dict, update:Update) -> None:
     state, form, memory = opt.state[p], split_of(p), _memory(p)
     lr, (wd, is_decoupled) = float(hyper['lr']), weight_decay_of(opt, state, hyper)
-    update = update._replace(lr=lr, decay=lr*wd) if is_decoupled else update._replace(lr=lr, l2=wd)
+    update = update._replace(lr=lr, wd=wd) if is_decoupled else update._replace(lr=lr, l2=wd)
     if moments: update = update._replace(mom=float(hyper['mom']))
     if len(moments) == 2:
         state['step'] = state.get('step', 0) + 1
@@ -65,6 +66,30 @@ def _step_a_copy(opt:Optimizer, p:Any, hyper:dict, dither:int) -> None:
     form.write(like(copy.data, form.stored), exactly=False, dither=dither)
 
 # %% ../../nbs/api/lean/15_step.ipynb #9da9809a
+def _chunk_for(params:list[Tensor]) -> int:
+    "A size at which the eager code's fp32 copies add little to the peak. The host has more memory to spare."
+    least = 2**19 if all(p.is_cpu for p in params) else 2**18
+    return max(least, sum(p.numel() for p in params)//(96*BLOCK)*BLOCK)
+
+def _step_all(opt:Optimizer, recipe:Recipe|None, quantized:Container[int], dither:int) -> list[Tensor]:
+    "Returns the parameters that it has stepped"
+    todo = []
+    for params, hyper in groups(opt):
+        names = recipe.averages if recipe and 'dampening' not in hyper else None
+        for p in params:
+            quantizes = names is not None and id(p) in quantized
+            if not (quantizes or split_of(p)) or p.grad is None or p.grad.is_sparse: continue
+            todo.append((p, hyper, None if names is None else _moments(opt, p, names, quantizes)))  # If memory runs out, nothing has stepped.
+    stepped = [p for p, *_ in todo]
+    update = Update(0., dither=dither, chunk=_chunk_for(stepped))
+    for p, hyper, moments in todo:
+        form = split_of(p)
+        if form: form.start_step()
+        if moments is None: _step_a_copy(opt, p, hyper, dither)
+        else: _step_by_recipe(opt, p, moments, hyper, update)
+        if form: form.update_copy()
+    return stepped
+
 def step_compact(
     opt:Optimizer,
     recipe:Recipe|None,
@@ -73,21 +98,7 @@ def step_compact(
     step_others:Callable[[], Any]
 ) -> None:
     "Step the parameters that are compact, and then the others with those gradients out of sight"
-    todo = []
-    for params, hyper in groups(opt):
-        names = recipe.averages if recipe and 'dampening' not in hyper else None
-        for p in params:
-            quantizes = names is not None and id(p) in quantized
-            if not (quantizes or split_of(p)) or p.grad is None or p.grad.is_sparse: continue
-            todo.append((p, hyper, None if names is None else _moments(opt, p, names, quantizes)))  # If memory runs out, nothing has stepped.
-    size = sum(p.numel() for p, *_ in todo)
-    update = Update(0., dither=dither_at(count), chunk=BLOCK*max(2**12, size//(96*BLOCK)))  # So the eager code's copies add little to the peak.
-    for p, hyper, moments in todo:
-        form = split_of(p)
-        if form: form.start_step()
-        if moments is None: _step_a_copy(opt, p, hyper, update.dither)
-        else: _step_by_recipe(opt, p, moments, hyper, update)
-        if form: form.update_copy()
     with Undo() as undo:
-        for p, *_ in todo: undo.set(p, 'grad', None)
+        with torch._C.DisableTorchFunctionSubclass() if recipe else nullcontext():  # A recipe asks a weight nothing that needs its slow class.
+            for p in _step_all(opt, recipe, quantized, dither_at(count)): undo.set(p, 'grad', None)
         step_others()

@@ -7,6 +7,7 @@ __all__ = ['Update', 'step']
 
 # %% ../../nbs/api/lean/03_update.ipynb #7e640c85
 from typing import NamedTuple
+import torch
 from torch import Tensor
 from .bits import NEAREST, chunks, joined, split
 from .codes import Moment, read_moments, write_moments
@@ -15,7 +16,7 @@ from .codes import Moment, read_moments, write_moments
 class Update(NamedTuple):
     "The numbers of one step"
     lr: float
-    decay: float = 0.  # The share of the weight that decoupled weight decay takes
+    wd: float = 0.  # Decoupled weight decay
     l2: float = 0.  # The share of the weight that is added to its gradient
     mom: float = 0.
     sqr_mom: float = 0.
@@ -24,24 +25,19 @@ class Update(NamedTuple):
     dither: int = NEAREST
     chunk: int = 2**18  # How many values the eager code upcasts at a time: a multiple of a block
 
-    def adam_factors(self) -> tuple[float, float]:
-        "The rate and the `eps` that include Adam's corrections for its first steps"
-        root = (1 - self.sqr_mom**self.count)**.5
-        return self.lr*root/(1 - self.mom**self.count), self.eps*root
-
 # %% ../../nbs/api/lean/03_update.ipynb #34bc14f0
 def _step_in_fp32(values:Tensor, grad:Tensor, moments:list[Tensor], update:Update) -> None:
     if update.l2: grad = grad.add(values, alpha=update.l2)
-    if update.decay: values.mul_(1 - update.decay)
-    match moments:
-        case []: values.add_(grad, alpha=-update.lr)
-        case [momentum]: values.add_(momentum.mul_(update.mom).add_(grad), alpha=-update.lr)
-        case [first, second]:
-            lr, eps = update.adam_factors()
-            first.lerp_(grad, 1 - update.mom)
-            second.mul_(update.sqr_mom).addcmul_(grad, grad, value=1 - update.sqr_mom)
-            values.addcdiv_(first, second.rsqrt().reciprocal_().add_(eps), value=-lr)
+    if len(moments) == 2:
+        count = torch.full((), update.count, dtype=torch.float32, device=values.device)
+        return torch._fused_adamw_(
+            [values], [grad], moments[:1], moments[1:], [], [count], lr=update.lr, beta1=update.mom, beta2=update.sqr_mom,
+            weight_decay=update.wd, eps=update.eps, amsgrad=False, maximize=False)
+    if update.wd: values.mul_(1 - update.lr*update.wd)
+    for momentum in moments: grad = torch.add(grad, momentum, alpha=update.mom, out=momentum)
+    values.add_(grad, alpha=-update.lr)
 
+@torch.inference_mode()  # Each operator starts sooner.
 def step(
     weight:Tensor, # Flat, like the other tensors
     remainder:Tensor|None,

@@ -69,7 +69,8 @@ class Zeros:
 
     def release_unused(self) -> None:
         "Release the zeros, unless someone has used them"
-        if self.watched: self.take(self._stop_watching(), come_back=False)
+        if not self.watched: return
+        with torch._C.DisableTorchFunction(): self.take(self._stop_watching(), come_back=False)  # A forward pass's modes would slow each access.
 
     def fill(self) -> None:
         "Give ordinary zeros to the weights that were released and have got no gradient since"

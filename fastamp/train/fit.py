@@ -145,8 +145,7 @@ class Fit:
     def _warn_of_lean(self) -> None:
         "Say what `lean` cannot do in this fit"
         lean = self.lean
-        shortfall = messages.lean_shortfall(lean.asked, lean.parts, lean.can_step_compact) if self.policy.mode else ''
-        if shortfall: self.recovery.warn_once('lean', shortfall)
+        if self.policy.mode and lean.falls_short: self.recovery.warn_once('lean', messages.lean_shortfall(lean.asked, lean.parts, lean.can_step_compact))
         fault = kernel_fault(self.policy.device) if lean.parts else None
         if fault: self.recovery.warn_once('kernel', messages.eager_kernel(*fault))
 

@@ -97,14 +97,14 @@ def upcast_weights() -> str:
             "Frozen weights stay as they were: if there are any, call the model inside `learn.amp_ctx()`, or after `learn.model.float()`.")
 
 def lean_shortfall(asked:Collection[str], parts:Collection[str], steps_compact:bool) -> str:
-    "What `lean` saves and what it does not, or nothing if all that was `asked` for runs"
+    "What `lean` saves, and what it does not of all that was `asked` for"
     lost = []
     if 'optimizer' in asked and 'optimizer' not in parts: lost.append("the optimizer keeps its own state, as it is not fastai's plain Adam or SGD")
     if 'weights' in parts and not steps_compact: lost.append("trainable weights and their gradients stay in fp32 for this optimizer to step")
     hidden = [part for part in asked if part != 'optimizer' and part not in parts]
     if hidden: lost.append(f"the {' and the '.join(hidden)} stay as they are, as the model is compiled, scripted or in `DataParallel`")
     names = dict(weights='the weights' if steps_compact else "the weights' copies", optimizer="the optimizer's state", activations='the activations')
-    return f"`lean` saves memory on {' and '.join(names[part] for part in parts) or 'nothing'}, but {'; and '.join(lost)}." if lost else ''
+    return f"`lean` saves memory on {' and '.join(names[part] for part in parts) or 'nothing'}, but {'; and '.join(lost)}."
 
 def eager_kernel(name:str, why:str) -> str:
     return f"`lean` cannot use its Triton kernel `{name}` on this device ({why}). It uses torch's operators, which are slower and need a little more memory."

@@ -26,9 +26,9 @@ def map_args(f:Callable, kind:Any, x:Any) -> Any:
 
 def tensors_of(x:Any) -> list[Tensor]:
     if isinstance(x, Tensor): return [x]
-    found: list[Tensor] = []
-    map_args(found.append, Tensor, x)
-    return found
+    if type(x) is dict: x = [*x.values()]
+    if type(x) is slice: x = x.start, x.stop, x.step
+    return [t for part in x if type(part) not in _ATOMS for t in tensors_of(part)] if isinstance(x, (tuple, list)) else []
 
 # %% ../../nbs/api/utils/14_calls.ipynb #c23789e5
 def name_of(func:Any) -> str:
