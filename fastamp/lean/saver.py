@@ -45,8 +45,9 @@ def is_large(weight:Tensor) -> bool:
 
 def _is_whole_weight(t:Tensor) -> bool:
     "Whether `t` is an ordinary large parameter, or a view of one"
+    if not is_large(t): return False
     is_weight = isinstance(t, nn.Parameter) or isinstance(t._base, nn.Parameter)
-    return is_weight and _is_plain(t) and is_large(t) and t.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return is_weight and _is_plain(t) and t.dtype in (torch.float32, torch.bfloat16, torch.float16)
 
 def _cast_again(weight:Tensor, dtype:torch.dtype, strides:tuple) -> Tensor:
     return weight.new_empty_strided(weight.shape, strides, dtype=dtype).copy_(weight)
@@ -75,7 +76,7 @@ class Saver(TorchFunctionMode):
         origins:Origins|None=None, # With these two, no copy of a weight is saved.
         uses:Uses|None=None
     ):
-        self.device_type, self.origins, self.uses = device_type, origins or Origins(), uses
+        self.device_type, self.rounds, self.origins, self.uses = device_type, rounds, origins or Origins(), uses
         self.paused = int(not rounds)  # While this is above zero, nothing is rounded.
         self.kind: Kind|None = None  # How the present call rounds
         self.axis = -1  # An activation function takes the channels of the layer before it.
@@ -97,26 +98,29 @@ class Saver(TorchFunctionMode):
         name = getattr(func, '__name__', '')
         self.axis = _AXES.get(name, self.axis)
         if name in ('__get__', 'dim', 'size') or not _may_set_hooks(): return func(*args, **kwargs)
+        weights, has_compact = self._weights_in(args, kwargs)
+        if not (self.rounds or weights or has_compact or self.origins.makers): return func(*args, **kwargs)  # It can save nothing of note.
         rounds = not self.paused and torch.is_autocast_enabled(self.device_type) and not _has_learnt_mask(name, args, kwargs)
         self.kind = KINDS.get(name) if rounds else None
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack): return self._call(func, args, kwargs)
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack): return self._call(func, args, kwargs, weights)
 
     # Weights that are not compact
 
-    def _call(self, func:Callable, args:tuple, kwargs:dict) -> Any:
+    def _weights_in(self, args:tuple, kwargs:dict) -> tuple[list[Tensor], bool]:
+        "The whole weights among the arguments, and whether any argument has a class of its own, as a compact one has"
+        if self.uses is None: return [], False
+        tensors = tensors_of((*args, *kwargs.values()))
+        with torch._C.DisableTorchFunction(): return [*filter(_is_whole_weight, tensors)], not all(map(is_ordinary, tensors))
+
+    def _call(self, func:Callable, args:tuple, kwargs:dict, weights:list[Tensor]) -> Any:
         "Make the cast that autocast would, so that its origin is known"
-        weights, use = unseen(self._whole_weights, func, args, kwargs)
+        use = unseen(self.uses.of, func, args, kwargs, weights) if self.uses and weights else None
         if use is Use.ROUNDS:
             dtype = torch.get_autocast_dtype(weights[0].device.type)
             def cast(t:Tensor) -> Tensor: return unseen(self._note_cast, t.to(dtype), t) if any(t is w for w in weights) else t
             args, kwargs = map_args(cast, Tensor, (args, kwargs))
         result = func(*args, **kwargs)
         return unseen(self._note_cast, result, weights[0]) if use is Use.CASTS else result
-
-    def _whole_weights(self, func:Callable, args:tuple, kwargs:dict) -> tuple[list[Tensor], Use|None]:
-        if self.uses is None: return [], None
-        weights = [t for t in tensors_of((args, kwargs)) if _is_whole_weight(t)]
-        return weights, self.uses.of(func, args, kwargs, weights) if weights else None
 
     def _note_cast(self, copy:Tensor, weight:Tensor) -> Tensor:
         if copy.dtype is weight.dtype: return copy
@@ -127,7 +131,7 @@ class Saver(TorchFunctionMode):
     def _pack(self, t:Tensor) -> SavedBox: return SavedBox([unseen(self._choose, t)])
 
     def _choose(self, t:Tensor) -> Saved:
-        if not _is_plain(t): return as_it_is(t)
+        if t.ndim < 2 or not _is_plain(t): return as_it_is(t)
         remade = self.origins.remade(t)
         if remade: return remade
         storage = t.untyped_storage()
