@@ -196,6 +196,29 @@ def test_a_compiled_function_in_a_layer(whole_graph, parts, device):
     assert sizes == ([4, 4, 4] if parts == 'activations' else [2, 4, 4] if whole_graph else [2, 2, 2])
 
 
+@pytest.mark.parametrize('call, numbers', [(nn.functional.dropout, (0., .5)), (Tensor.flatten, (1, 0)), (lambda w, n: w.sum_to_size(n, 40), (40, 1))])
+def test_a_call_that_returns_the_weight_itself_only_for_some_numbers(call, numbers):
+    p = nn.Parameter(torch.ones(40, 40))
+    Weights().make_compact(compact := copy.deepcopy(p), torch.bfloat16, trainable=True)
+    def result(weight, n):
+        torch.manual_seed(0)
+        with torch.autocast('cpu', torch.bfloat16): return call(weight, n) + 0
+    for n in numbers: assert_same(result(compact, n), result(p, n))
+
+
+class Biased(nn.Module):
+    "Causal attention with a learnt bias"
+    def __init__(self): super().__init__(); self.attend, self.bias = nn.MultiheadAttention(8, 2, batch_first=True), nn.Parameter(torch.zeros(64))
+    def forward(self, x):
+        mask = self.bias + nn.Transformer.generate_square_subsequent_mask(64, x.device)
+        return self.attend(x, x, x, attn_mask=mask, need_weights=False)[0].mean((1, 2))[:, None]
+
+def test_a_learnt_mask_is_not_quantized(device):
+    plain, ours = (new(Biased, n=2, shape=(64, 8), device=device).to_bf16(lean=parts, check=False) for parts in (False, 'activations'))
+    plain.fit(1), ours.fit(1)
+    assert_same(state(ours), state(plain))
+
+
 def test_a_frozen_weight_that_is_needed_in_fp32_falls_back_alone(mode, cuda, silent):
     def learner():
         learn = new(Sliced, device=cuda, n=4)

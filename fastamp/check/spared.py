@@ -40,7 +40,7 @@ def _error_in_8_bits(replay:Replay, call:Call, saver:TwoWaySaver) -> float:
         t = replay.value(slot)
         if not slot.requires_grad: return t
         leaves.append((t.to(call.autocast) if t.ndim > 1 and slot.given is not None else t).detach().requires_grad_())
-        return Computed.apply(leaves[-1]) if slot.may_round else leaves[-1]
+        return Computed.apply(leaves[-1]) if slot.may_quantize else leaves[-1]
     with Undo() as undo, torch.enable_grad():
         saver.start(undo)
         out = replay.compute(call, fetch, call.autocast)[0]
@@ -58,7 +58,7 @@ def rounding_errors(tape:Tape) -> dict[str, float]:
     replay, saver, errors = Replay(tape), TwoWaySaver(tape.device_type), dict[str, float]()
     def see(position:int, call:Call, results:list[Tensor]) -> None:
         if KINDS.get(call.name, 'positive') == 'positive' or call.in_loss: return  # A ReLU needs only the signs, which are kept.
-        if not (call.autocast and call.grad and any(slot.may_round for slot in call.inputs)): return
+        if not (call.autocast and call.grad and any(slot.may_quantize for slot in call.inputs)): return
         errors[call.module] = max(_error_in_8_bits(replay, call, saver), errors.get(call.module, 0.))
     replay.run(see)
     return errors

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
-from ..lean.saving import may_round
+from ..lean.saving import may_quantize
 from ..utils.calls import OperatorMode, is_foreign, map_args, name_of, tensors_of
 from ..utils.modes import is_16bit
 from ..utils.modules import LOSS
@@ -36,7 +36,7 @@ class Slot:
     "Stands for one tensor"
     given: Tensor|None = None
     last_use = -1  # The position of the last call that takes it
-    is_returned = strides_were_read = may_round = False
+    is_returned = strides_were_read = may_quantize = False
     def __init__(self, t:Tensor, where:'Location'):
         self.tensor, self.memory, self.place = ref(t), where.memory, where.place
         self.dtype, self.requires_grad, self.is_first_in_memory = t.dtype, t.requires_grad, not where.slots
@@ -216,7 +216,7 @@ class Tape(TorchFunctionMode):
             may_be_filled_by_a_kernel = 'zeros' in call.name and _in_custom_function()
             if is_choice or may_be_filled_by_a_kernel: return None
             slot = Slot(t, where)
-            if self.notes_rounding: slot.may_round = may_round(t)
+            if self.notes_rounding: slot.may_quantize = may_quantize(t)
             return slot
         call.results = tuple(map(result, results))
         self._append(call)

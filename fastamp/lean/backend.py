@@ -83,7 +83,7 @@ def _launch_from_host(name:str, device:torch.device, *args:Any) -> None:
     for t, copy in pairs: t.copy_(copy)
 
 def _agree(actual:Tensor, reference:Tensor) -> bool:
-    "A GPU rounds some operations another way, which may move a code by one"
+    "Whether the two are within 2%. A GPU rounds some operations another way, which may move a code by one."
     return bool((actual.float() - reference.float()).norm() <= .02*reference.float().norm())
 
 def _fault(eager:Callable, device:torch.device, trial:Callable[[Callable], list[Tensor]]) -> str|None:

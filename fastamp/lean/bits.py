@@ -24,7 +24,7 @@ DITHERS = 2**16  # A dither is an integer below this, and stands for that share 
 NEAREST = DITHERS//2  # The dither that rounds to the nearest
 
 def dither_at(step:int) -> int:
-    "Multiples of the golden ratio are spread evenly over any stretch of steps"
+    "The dither for a step. These are multiples of the golden ratio, which are spread evenly over any stretch of steps."
     return int((.5 + step*.6180339887) % 1*DITHERS)
 
 # %% ../../nbs/api/lean/01_bits.ipynb #2b90b277

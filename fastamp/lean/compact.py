@@ -40,7 +40,7 @@ class PassesForFp32(Tensor):
         return handle(func, args, kwargs or {})
 
     def as_subclass(self, cls:Any) -> Any:
-        "torch shows a class neither this call nor `set_`"
+        "This and `set_` bypass `__torch_function__`, so they are overridden"
         return _call_on_copies(Tensor.as_subclass, (self, cls), {}, [self])
     def set_(self, *args:Any, **kwargs:Any) -> Any: return _call_on_copies(Tensor.set_, (self, *args), kwargs, [self])
 
@@ -98,7 +98,7 @@ class WeightCopy(torch.autograd.Function):
 def _in_16_bits(t:PassesForFp32, dtype:torch.dtype, as_copy:bool=False) -> Tensor:
     form = t._form
     if form.stored.dtype is dtype and not as_copy:
-        form.follow_copy()
+        form.read_from_copy()
         return _as_stored(t)
     make = partial(form.rounded, dtype)
     return WeightCopy.apply(t, t._weights.origins.note(make(), make))
@@ -111,7 +111,7 @@ def _in_own_dtype(t:PassesForFp32, copies:dict[Form, Tensor]) -> Tensor:
     return WeightCopy.apply(t, copies[form])
 
 def _can_look_up(t:PassesForFp32, dtype:torch.dtype) -> bool:
-    "The CPU would add up an embedding's gradient in 16 bits"
+    "Whether an embedding may read the 16 bits of `t`. The CPU would then add up its gradient in 16 bits."
     return t._form.stored.dtype is dtype and not (t.is_cpu and t.requires_grad and torch.is_grad_enabled())
 
 def _use(func:Callable, args:tuple, kwargs:dict, compact:list[PassesForFp32]) -> tuple[Use, torch.dtype]:
@@ -156,7 +156,7 @@ def _call(func:Callable, args:tuple, kwargs:dict) -> Any:
     return result.to(first.dtype) if use is Use.LOOKS_UP else result
 
 # %% ../../nbs/api/lean/12_compact.ipynb #34c12e5e
-def _is_needed_whole(t:PassesForFp32) -> bool: return isinstance(t._form, Frozen) and not t._form.is_closed and t._weights.copies.in_forward
+def _must_be_given_up(t:PassesForFp32) -> bool: return isinstance(t._form, Frozen) and not t._form.is_closed and t._weights.copies.in_forward
 
 def _protect(t:PassesForFp32) -> None:
     "Let what a forward pass writes to `t` be undone"
@@ -177,7 +177,7 @@ def _keep_if_reachable(t:PassesForFp32, copy:Tensor, was_written:bool, result:An
     if may_be_address and isinstance(t, Compact) and not is_in_a_pass: weights.lend(t)
 
 def _call_on_copies(func:Callable, args:tuple, kwargs:dict, compact:list[PassesForFp32]) -> Any:
-    for t in filter(_is_needed_whole, compact):
+    for t in filter(_must_be_given_up, compact):
         t._weights.give_up(t._param)
         return func(*args, **kwargs)
     for target in written_by(func, args, kwargs):

@@ -26,7 +26,7 @@ class Copies:
 
     def of(self, form:Form) -> Tensor:
         "The weight in its own dtype"
-        if form.copy is None: self.latest = self._release(self.latest)[-3:]
+        if form.copy is None: self.latest = self._release(self.latest)[-3:]  # Older ones that are still held wait for the next batch, or a loop would be quadratic.
         return form.values(HOST if self.are_on_host else None)
 
     def keep(self, form:Form, copy:Tensor, until_next_batch:bool=False) -> None:

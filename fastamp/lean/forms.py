@@ -43,14 +43,14 @@ class Form(ABC):
 
     def rounded(self, dtype:torch.dtype) -> Tensor:
         "A new tensor with the weight in the 16-bit `dtype`"
-        self.follow_copy()
+        self.read_from_copy()
         return self.stored.to(dtype, copy=True)
 
-    def follow_copy(self) -> None:
+    def read_from_copy(self) -> None:
         "Bring the bits on the device up to date"
         if self.copy is not None and not self.is_closed: self.write(self.copy, exactly=False)
 
-    def update_copy(self) -> None:
+    def write_to_copy(self) -> None:
         "Bring the copy up to date after the bits have changed, or let it go if nobody holds it"
         if self.copy is not None and is_shared(self.copy): self.copy.data.copy_(self.exact(self.copy.device))
         else: self.copy = None
@@ -96,7 +96,7 @@ class Split(Form):
 
     def rounded(self, dtype:torch.dtype) -> Tensor:
         if dtype is self.stored.dtype or self.is_closed: return super().rounded(dtype)
-        self.follow_copy()
+        self.read_from_copy()
         return self._joined(dtype, self.stored.device)
 
     def write(self, values:Tensor, exactly:bool, dither:int=NEAREST) -> None:
@@ -110,15 +110,15 @@ class Split(Form):
             for t, new in zip(stored, made): t.copy_(new)
         if exactly: self.last_bytes = torch.cat(last_bytes) if any(map(torch.any, last_bytes)) else None
 
-    def follow_copy(self) -> None:
+    def read_from_copy(self) -> None:
         "A 16-bit copy lacks the remainders, so only the values that were changed are taken from it"
-        if self.copy is None or self.is_closed or self.dtype is torch.float32: return super().follow_copy()
+        if self.copy is None or self.is_closed or self.dtype is torch.float32: return super().read_from_copy()
         exact = self.exact(self.copy.device)
         self.write(torch.where(self.copy == exact.to(self.dtype), exact, self.copy), exactly=False)
 
     def start_step(self) -> None:
         "From here on the three bytes are the whole weight"
-        self.follow_copy()
+        self.read_from_copy()
         self.last_bytes = None
 
     def close(self, memory:Tensor) -> None:

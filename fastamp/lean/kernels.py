@@ -18,7 +18,7 @@ from .update import Update
 _BLOCK, _DITHERS = tl.constexpr(codes.BLOCK), tl.constexpr(bits.DITHERS)
 _LEAST, _MOST = tl.constexpr(codes.LEAST), tl.constexpr(codes.MOST)
 _LEAST_SHIFT, _WIDEST = tl.constexpr(codes.LEAST_SHIFT), tl.constexpr(1 << codes.MOST_SHIFT)
-_LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
+_TINY, _LARGEST = tl.constexpr(torch.finfo(torch.float32).tiny), tl.constexpr(torch.finfo(torch.float32).max)
 
 def _rows_in_tile(rows:int, width:int, on_gpu:int) -> int:
     "How many of `rows` of `width` values one program takes. A tile has `on_gpu` values, but Triton's interpreter is slow for each program."
@@ -165,7 +165,7 @@ def _along(start:tl.tensor, count:tl.tensor, done:tl.tensor, channels:tl.tensor,
 @triton.jit(do_not_specialize=_SIZES)
 def quantize_kernel(
     values:tl.tensor, codes:tl.tensor, ranges:tl.tensor, rows:tl.tensor, channels:tl.tensor, positions:tl.tensor, in_group:tl.tensor, lanes:tl.tensor,
-    LANES:tl.constexpr, WIDTH:tl.constexpr, KIND:tl.constexpr, TINY:tl.constexpr
+    LANES:tl.constexpr, WIDTH:tl.constexpr, KIND:tl.constexpr
 ) -> None:
     lane, start, count = _lanes(rows, channels, positions, in_group, LANES)
     high, low = tl.full((LANES, 1), -_LARGEST, tl.float32), tl.full((LANES, 1), _LARGEST, tl.float32)
@@ -179,7 +179,7 @@ def quantize_kernel(
     dtype = ranges.dtype.element_ty
     middle = (high/2 + low/2 if KIND == 'smooth' else tl.zeros_like(high)).to(dtype).to(tl.float32)
     step = high/253 if KIND == 'positive' else tl.maximum(high - middle, middle - low)/126
-    step = tl.where(step < TINY, TINY, step).to(dtype).to(tl.float32)
+    step = tl.where(step < _TINY, _TINY, step).to(dtype).to(tl.float32)
     tl.store(ranges + lane, step, lane < lanes)
     tl.store(ranges + lanes + lane, middle, lane < lanes)
 
@@ -210,6 +210,6 @@ def _launch_on_lanes(kernel:triton.JITFunction, values:Tensor, codes:Tensor, ran
     kernel[triton.cdiv(lanes, tile),](values, codes, ranges, rows, channels, positions, in_group, lanes, tile, width, *constants, num_warps=8)
 
 def quantize(values:Tensor, codes:Tensor, ranges:Tensor, kind:Kind) -> None:
-    _launch_on_lanes(quantize_kernel, values, codes, ranges, kind, torch.finfo(values.dtype).tiny)
+    _launch_on_lanes(quantize_kernel, values, codes, ranges, kind)
 
 def dequantize(codes:Tensor, ranges:Tensor, values:Tensor) -> None: _launch_on_lanes(dequantize_kernel, values, codes, ranges)

@@ -22,7 +22,9 @@ def empty_codes(values:Tensor, kind:Kind) -> tuple[Tensor, Tensor]:
     "Room for the codes of `values`, and for their ranges: the step between two levels, and the middle, by group and channel"
     rows, channels, positions = values.shape
     groups = -(-rows//rows_in_group(positions))
-    return values.new_empty(values.shape, dtype=torch.uint8 if kind == 'positive' else torch.int8), values.new_empty(2, groups, channels)
+    codes = values.new_empty(values.shape, dtype=torch.uint8 if kind == 'positive' else torch.int8)
+    dtype = torch.float32 if values.dtype is torch.float16 else values.dtype  # A small step would underflow in fp16.
+    return codes, values.new_empty(2, groups, channels, dtype=dtype)
 
 def _by_group(values:Tensor, codes:Tensor, ranges:Tensor) -> Iterator[tuple[Tensor, ...]]:
     "Views of the values, codes and ranges with a dimension for the groups: of some full groups at a time, and then of the last"
@@ -37,8 +39,8 @@ def _by_group(values:Tensor, codes:Tensor, ranges:Tensor) -> Iterator[tuple[Tens
 
 # %% ../../nbs/api/lean/04_levels.ipynb #c955120b
 def _extreme(of:Callable, t:Tensor) -> Tensor:
-    "The CPU is slow to reduce short or strided rows, so one dimension goes at a time"
-    for dim in 1, 3:
+    "The largest or least value of each group and channel"
+    for dim in 1, 3:  # The CPU is slow to reduce both at once.
         if t.shape[dim] > 1: t = of(t, dim, keepdim=True)
     return t
 

@@ -48,10 +48,10 @@ def _is_usual(p:Tensor) -> bool:
     if type(p) not in (nn.Parameter, Compact) or p.layout is not torch.strided: return False
     return (p.dtype is torch.float32 or is_16bit(p)) and p.numel() > 0 and is_dense(p)
 
-def _needs_whole_weights(m:nn.Module) -> bool: return isinstance(m, nn.RNNBase) or vars(m).get('sparse') is True
+def _needs_ordinary_weights(m:nn.Module) -> bool: return isinstance(m, nn.RNNBase) or vars(m).get('sparse') is True
 
 def _form_for(p:Tensor, can_split:bool) -> type[Form]|None:
-    "One that is frozen and unfrozen in turns keeps the form in which it can step. On the CPU a frozen weight has no host to wait on."
+    "The form for `p`, or `None` to leave it ordinary. A split weight stays split when it is frozen. On the CPU, `Frozen` would save nothing."
     if p.requires_grad or split_of(p): return Split if can_split and (is_large(p) or is_16bit(p)) else None
     return Frozen if is_large(p) and not p.is_cpu and p.dtype is torch.float32 else None
 
@@ -62,8 +62,8 @@ def _step(opt:Optimizer, step_all:Callable[[], None], closure:Any=None) -> None:
 # %% ../../nbs/api/lean/18_memory.ipynb #d247f777
 class Lean:
     "Carries out the parts that were `asked` for, in one fit"
-    def __init__(self, asked:Collection[str]=(), alone:bool=False):
-        self.asked, self.weights = asked, Weights(alone)
+    def __init__(self, asked:Collection[str]=(), ignore_aliases:bool=False):
+        self.asked, self.weights = asked, Weights(ignore_aliases)
         self.parts: tuple[str, ...] = ()  # Those that run
         self.can_step_compact = False  # Is the optimizer one whose step can be taken over?
         self.model: Any = None
@@ -96,14 +96,16 @@ class Lean:
 
     def _plan_weights(self, policy:CastPolicy, in_fp32:set[int], stepped:Collection[int]) -> None:
         modules, weights = [*self.model.modules()], self.weights
-        whole = {*in_fp32, *weights.given_up, *(id(p) for m in filter(_needs_whole_weights, modules) for p in m.parameters())}
+        ordinary = {*in_fp32, *weights.given_up, *(id(p) for m in filter(_needs_ordinary_weights, modules) for p in m.parameters())}
         is_wrapped = any(isinstance(m, nn.parallel.DistributedDataParallel) for m in modules)  # Its hooks would not outlive a change of dtype.
         for p in filter(_is_usual, self.model.parameters()):
             form = form_of(p)
             if form and id(p) not in weights.params: continue  # This is a dry run inside the fit that holds it.
             if is_wrapped and split_of(p): continue
-            wanted = _form_for(p, id(p) in stepped and not is_wrapped) if 'weights' in self.parts and id(p) not in whole else None
-            if wanted is (type(form) if form else None): continue
+            may_compact = 'weights' in self.parts and id(p) not in ordinary
+            wanted = _form_for(p, can_split=id(p) in stepped and not is_wrapped) if may_compact else None
+            current = type(form) if form else None
+            if wanted is current: continue
             if form: weights.restore([p])
             if wanted and policy.mode: weights.make_compact(p, policy.mode.dtype, trainable=wanted is Split)
 
@@ -132,12 +134,12 @@ class Lean:
         weights.copies.release_unused()
         undo.set(weights.copies, 'protect', protect)
         undo.append(weights.origins.makers.clear)
-        rounds, remakes = 'activations' in self.parts, 'weights' in self.parts
+        quantizes, remakes = 'activations' in self.parts, 'weights' in self.parts
         if remakes or not torch.is_grad_enabled():
             undo.append(partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()))
             torch.set_autocast_cache_enabled(False)  # It would hold a copy of every ordinary weight.
-        if (rounds or remakes) and torch.is_grad_enabled():
-            saver = Saver(device_type, rounds, weights.origins, weights.uses if remakes else None)
+        if (quantizes or remakes) and torch.is_grad_enabled():
+            saver = Saver(device_type, quantizes, weights.origins, weights.uses if remakes else None)
             undo.set(self, 'saver', saver)
             saver.start(undo, spared)
 

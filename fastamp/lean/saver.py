@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from .levels import Kind
-from .saving import Origins, Saved, as_it_is, may_round, quantized
+from .saving import Origins, Saved, as_it_is, may_quantize, quantized
 from .uses import Use, Uses, unseen
 from ..optim.gradients import SavedBox
 from ..utils.calls import map_args, tensors_of
@@ -33,9 +33,11 @@ KINDS |= dict.fromkeys(['relu', 'relu_'], 'positive')
 KINDS |= dict.fromkeys(['relu6', 'hardtanh', 'leaky_relu', 'prelu'], 'signed')
 
 def _has_learnt_mask(name:str, args:tuple, kwargs:dict) -> bool:
-    if name != 'scaled_dot_product_attention': return False
-    mask = args[3] if len(args) > 3 else kwargs.get('attn_mask')
-    return mask is not None and mask.requires_grad
+    "Whether this is attention with a mask that has a gradient. Its -inf, or the like, would spoil a range."
+    if 'attention' not in name: return False
+    masks = [x for key, x in kwargs.items() if 'mask' in key]
+    if name == 'scaled_dot_product_attention': masks += args[3:4]
+    return any(mask.requires_grad for mask in tensors_of(masks))
 
 def _is_plain(t:Tensor) -> bool: return is_ordinary(t) and t.layout is torch.strided and not t.is_nested
 
@@ -43,7 +45,7 @@ def is_large(weight:Tensor) -> bool:
     "Whether `weight` is worth `lean`'s trouble. Biases and scales take little memory, and are the most sensitive."
     return weight.ndim > 1 and weight.numel() >= 1024
 
-def _is_whole_weight(t:Tensor) -> bool:
+def _is_ordinary_weight(t:Tensor) -> bool:
     "Whether `t` is an ordinary large parameter, or a view of one"
     if not is_large(t): return False
     is_weight = isinstance(t, nn.Parameter) or isinstance(t._base, nn.Parameter)
@@ -72,13 +74,13 @@ class Saver(TorchFunctionMode):
     "Decides how one forward pass saves each tensor. As a mode, it knows which call is saving."
     def __init__(self,
         device_type:str,
-        rounds:bool=True, # Save activations in 8 bits
+        quantizes:bool=True, # Save activations in 8 bits
         origins:Origins|None=None, # With these two, no copy of a weight is saved.
         uses:Uses|None=None
     ):
-        self.device_type, self.rounds, self.origins, self.uses = device_type, rounds, origins or Origins(), uses
-        self.paused = int(not rounds)  # While this is above zero, nothing is rounded.
-        self.kind: Kind|None = None  # How the present call rounds
+        self.device_type, self.quantizes, self.origins, self.uses = device_type, quantizes, origins or Origins(), uses
+        self.paused = int(not quantizes)  # While this is above zero, nothing is quantized.
+        self.kind: Kind|None = None  # How the present call quantizes
         self.axis = -1  # An activation function takes the channels of the layer before it.
         self.known = WeakIdKeyDictionary()  # For each storage, its parts in 8 bits, or `None` if it is held anyway
 
@@ -99,18 +101,18 @@ class Saver(TorchFunctionMode):
         self.axis = _AXES.get(name, self.axis)
         if name in ('__get__', 'dim', 'size') or not _may_set_hooks(): return func(*args, **kwargs)
         weights, has_compact = self._weights_in(args, kwargs)
-        if not (self.rounds or weights or has_compact or self.origins.makers): return func(*args, **kwargs)  # It can save nothing of note.
-        rounds = not self.paused and torch.is_autocast_enabled(self.device_type) and not _has_learnt_mask(name, args, kwargs)
-        self.kind = KINDS.get(name) if rounds else None
+        if not (self.quantizes or weights or has_compact or self.origins.makers): return func(*args, **kwargs)  # It can save nothing of note.
+        quantizes = not self.paused and torch.is_autocast_enabled(self.device_type) and not _has_learnt_mask(name, args, kwargs)
+        self.kind = KINDS.get(name) if quantizes else None
         with torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack): return self._call(func, args, kwargs, weights)
 
     # Weights that are not compact
 
     def _weights_in(self, args:tuple, kwargs:dict) -> tuple[list[Tensor], bool]:
-        "The whole weights among the arguments, and whether any argument has a class of its own, as a compact one has"
+        "The large ordinary weights among the arguments, and whether any argument has a class of its own, as a compact one has"
         if self.uses is None: return [], False
         tensors = tensors_of((*args, *kwargs.values()))
-        with torch._C.DisableTorchFunction(): return [*filter(_is_whole_weight, tensors)], not all(map(is_ordinary, tensors))
+        with torch._C.DisableTorchFunction(): return [*filter(_is_ordinary_weight, tensors)], not all(map(is_ordinary, tensors))
 
     def _call(self, func:Callable, args:tuple, kwargs:dict, weights:list[Tensor]) -> Any:
         "Make the cast that autocast would, so that its origin is known"
@@ -135,7 +137,7 @@ class Saver(TorchFunctionMode):
         remade = self.origins.remade(t)
         if remade: return remade
         storage = t.untyped_storage()
-        if self.kind and may_round(t) and self.known.setdefault(storage, {}) is not None: return self.rounded(t, self.kind)
+        if self.kind and may_quantize(t) and self.known.setdefault(storage, {}) is not None: return self.rounded(t, self.kind)
         self.known[storage] = None
         return as_it_is(t)
 

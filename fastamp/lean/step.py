@@ -87,7 +87,7 @@ def _step_all(opt:Optimizer, recipe:Recipe|None, quantized:Container[int], dithe
         if form: form.start_step()
         if moments is None: _step_a_copy(opt, p, hyper, dither)
         else: _step_by_recipe(opt, p, moments, hyper, update)
-        if form: form.update_copy()
+        if form: form.write_to_copy()
     return stepped
 
 def step_compact(

@@ -42,7 +42,7 @@ def step(
     weight:Tensor, # Flat, like the other tensors
     remainder:Tensor|None,
     grad:Tensor,
-    moments:list[Moment], # None for plain SGD, one for momentum, two for Adam
+    moments:list[Moment], # Empty for plain SGD, one for momentum, two for Adam
     update:Update
 ) -> None:
     "Update `weight`, its `remainder` and its `moments` in place"

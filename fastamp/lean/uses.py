@@ -86,12 +86,13 @@ def _find_use(func:Callable, args:tuple, kwargs:dict, weights:list[Tensor], dtyp
     return Use.ROUNDS if [t.dtype for t in in_16_bits] == [t.dtype for t in results] else Use.NEEDS_FP32
 
 # %% ../../nbs/api/lean/07_uses.ipynb #1a6bbb97
-def _kind_of(x:Any, weights:list[Tensor]) -> Any:
-    "What calls of one kind have in common: all but their numbers, and the sizes of the tensors that are not weights"
+def _kind_of(x:Any, weights:list[Tensor], exactly:bool) -> Any:
+    "What calls of one kind have in common. Unless `exactly`, that leaves out their numbers, and the sizes of tensors that are not weights."
     if isinstance(x, Tensor):
         if any(x is w for w in weights): return x.shape, x.stride()
-        return x.dtype, x.device, x.ndim
-    if isinstance(x, (tuple, list)): return tuple(_kind_of(part, weights) for part in x)
+        return x.dtype, x.device, x.shape if exactly else x.ndim
+    if isinstance(x, (tuple, list)): return tuple(_kind_of(part, weights, exactly) for part in x)
+    if exactly: return repr(x)
     return x if isinstance(x, (bool, str, torch.dtype, torch.device, torch.memory_format)) else type(x)
 
 class Uses:
@@ -100,10 +101,15 @@ class Uses:
 
     def of(self, func:Callable, args:tuple, kwargs:dict, weights:list[Tensor]) -> Use:
         "How the call uses `weights`, which are among its arguments. Outside autocast, every call needs fp32. Call this `unseen`."
+        if not torch.is_autocast_enabled(weights[0].device.type): return Use.NEEDS_FP32
+        use = self._look_up(func, args, kwargs, weights, exactly=False)
+        if use is not Use.RETURNS: return use
+        return self._look_up(func, args, kwargs, weights, exactly=True)  # Such a call is skipped, and dropout returns its input only at a rate of zero.
+
+    def _look_up(self, func:Callable, args:tuple, kwargs:dict, weights:list[Tensor], exactly:bool) -> Use:
         device = weights[0].device
-        if not torch.is_autocast_enabled(device.type): return Use.NEEDS_FP32
         dtype = torch.get_autocast_dtype(device.type)
-        kind = func, device, dtype, _kind_of((args, *kwargs.items()), weights)
+        kind = func, device, dtype, exactly, _kind_of((args, *kwargs.items()), weights, exactly)
         if kind not in self.known:
             self.known[kind] = Use.NEEDS_FP32
             if not is_foreign(func):  # Only torch's own functions are sure to do nothing with fake tensors.

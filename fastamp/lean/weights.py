@@ -50,8 +50,8 @@ class Moving(NamedTuple):
 
 class Weights:
     "The parameters that one fit has made compact"
-    def __init__(self, alone:bool=False):
-        self.alone = alone  # May whoever shares a weight's memory miss the steps, as a dry run's snapshot should?
+    def __init__(self, ignore_aliases:bool=False):
+        self.ignore_aliases = ignore_aliases  # If so, a tensor that shares a weight's memory misses its steps. A dry run's snapshot must.
         self.params: dict[int, Tensor] = {}
         self.given_up: dict[int, Tensor] = {}  # Those that are to stay ordinary
         self.moving: dict[Tensor, Moving] = {}
@@ -61,7 +61,7 @@ class Weights:
     def make_compact(self, p:Any, dtype:torch.dtype, trainable:bool) -> None:
         "Hold the ordinary parameter `p` in 16 bits: in `dtype`, or if it is `trainable` in bf16 with a remainder"
         device = p.device
-        shared = p.data if is_shared(p) and not self.alone else None
+        shared = p.data if is_shared(p) and not self.ignore_aliases else None
         self.moving[p] = Moving(device, _take_gradient(p))
         p.data = values = p.data.to(HOST)
         form = Split(values, device) if trainable else Frozen(values, device, dtype)
@@ -119,7 +119,7 @@ class Weights:
         if not (isinstance(old, Split) and is_alike and is_dense(values)): return False
         p._form = Split(values, p.device)  # The backward pass may yet ask the old one for its values.
         self.copies.keep(p._form, values.detach().as_subclass(Tensor))
-        p._form.follow_copy()
+        p._form.read_from_copy()
         _point_at(p, p._form.stored)
         return True
 
@@ -132,7 +132,7 @@ class Weights:
                 p.data = values.to(device, form.dtype, copy=True)
                 return
             form.write(values, exactly=True)
-            form.update_copy()
+            form.write_to_copy()
             p._form = form
             unseen(_point_at, p, form.stored)
         return go_back

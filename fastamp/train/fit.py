@@ -79,7 +79,7 @@ class Fit:
         self.recovery = Recovery(self.checker, self.state)
         self.scaler = LossScaler({}, enabled=False)
         self.rollback, self.zeros, self.batch = Rollback(), Zeros(), Batch()
-        self.lean = Lean(options.lean, alone=in_dry_run(learn))
+        self.lean = Lean(options.lean, ignore_aliases=in_dry_run(learn))
         self.in_training_epoch = False
         self.spoiled = False  # Has a batch with a bad loss added to the accumulated gradients?
         self.plan(training=False)
