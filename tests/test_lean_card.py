@@ -122,6 +122,21 @@ def test_running_out_of_memory_gives_one_error_and_an_ordinary_model(share, mode
     learn.fit(1)
 
 
+def test_a_state_dict_in_mid_fit_on_a_full_card(card):
+    def job():
+        saved = []
+        def save_and_shrink(learn):
+            weights = learn.model.state_dict()
+            saved.append(pickle_round_trip(weights))
+            for t in weights.values(): t.mul_(.9)
+        (learn := new(check=False)).fit(2, cbs=at('after_step', save_and_shrink, batch=1))
+        return saved, on_host(learn)
+    reference, peak = job(), step_peak(new(check=False))
+    gc.collect()
+    card(1.05*peak)
+    assert_same(job(), reference)
+
+
 def test_an_interrupt_on_a_full_card(card, silent):
     learn = new(adapters, bs=64, check=False)
     card(1.04*model_bytes(learn))

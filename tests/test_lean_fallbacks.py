@@ -3,7 +3,7 @@ import io, pickle, re
 from functools import partial
 
 import pytest
-from fastai.basics import Adam, Optimizer, TensorBase
+from fastai.basics import Adam, MSELossFlat, Optimizer, TensorBase
 from helpers import *
 from test_lean import assert_moves_alike, assert_ordinary, held_bytes, lean, new, vector
 from torch import Tensor
@@ -217,6 +217,29 @@ def test_a_learnt_mask_is_not_quantized(device):
     plain, ours = (new(Biased, n=2, shape=(64, 8), device=device).to_bf16(lean=parts, check=False) for parts in (False, 'activations'))
     plain.fit(1), ours.fit(1)
     assert_same(state(ours), state(plain))
+
+
+# In the backward pass, which starts from a loss of fastai's tensor class
+
+def shrinking(layer): layer.weight.register_post_accumulate_grad_hook(lambda p: [p.data.mul_(.99), None][1])
+def projecting(layer): layer.weight.register_hook(lambda g: g + g @ layer.weight.detach().T @ layer.weight.detach())
+
+def stepping(layer):
+    opt = torch.optim.AdamW([layer.weight], 1e-3)
+    layer.weight.register_post_accumulate_grad_hook(lambda p: (opt.step(), opt.zero_grad())[1])
+
+def checkpointed(layer):
+    forward = parametrizations.weight_norm(layer).forward
+    layer.forward = lambda x: checkpoint(forward, x, use_reentrant=False)
+
+@pytest.mark.parametrize('change', [shrinking, projecting, stepping, checkpointed])
+def test_code_in_the_backward_pass_meets_ordinary_weights(change, mode, device, silent):
+    def learner():
+        learn = new(square, n=4, loss=MSELossFlat(), device=device)
+        learn.model[0].register_forward_hook(lambda m, x, y: TensorBase(y))
+        change(learn.model[2])
+        return learn
+    assert_moves_alike(learner, partial(lean, mode=mode), lambda o: o.fit(2), within=.1)
 
 
 def test_a_frozen_weight_that_is_needed_in_fp32_falls_back_alone(mode, cuda, silent):

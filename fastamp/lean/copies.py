@@ -59,10 +59,5 @@ class Copies:
     def make_on_host(self, undo:Undo) -> None:
         "Until `undo` closes, new copies take no memory on the device. That suits only code that saves or loads them."
         self.release_unused()
-        undo.append(self._release_host_copies)
+        undo.append(self.release_unused)
         undo.set(self, 'are_on_host', True)
-
-    def _release_host_copies(self) -> None:
-        for form in self.standing:
-            if form.copy is not None and form.copy.device != form.stored.device: form.release_copy()
-        self.release_unused()

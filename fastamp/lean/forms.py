@@ -38,6 +38,7 @@ class Form(ABC):
 
     def values(self, device:torch.device|None=None) -> Tensor:
         "The weight in its own dtype: the copy that stands, or a new one"
+        if self.copy is not None and self.copy.device != self.stored.device and device != HOST: self.release_copy()  # It cannot serve there.
         if self.copy is not None: return self.copy
         with torch.inference_mode(False): return self.exact(device or self.stored.device).to(self.dtype)
 
@@ -57,10 +58,13 @@ class Form(ABC):
 
     def release_copy(self) -> None:
         "Take over what was written to the copy, and let it go"
-        copy = self.copy
-        if copy is None or self.is_closed: return
-        if not torch.equal(copy, self.exact(copy.device).to(self.dtype)): self.write(copy, exactly=True)
+        if self.copy is None or self.is_closed: return
+        try: self._take_over(self.copy)
+        except torch.OutOfMemoryError: self._take_over(self.copy.to(HOST))  # Giving memory back must not fail for the lack of it.
         self.copy = None
+
+    def _take_over(self, values:Tensor) -> None:
+        if not torch.equal(values, self.exact(values.device).to(self.dtype)): self.write(values, exactly=True)
 
     def close(self, memory:Tensor) -> None:
         "The weight is ordinary again, in `memory`. A view or a graph that still has this form reads that."

@@ -7,6 +7,7 @@ __all__ = ['wrap_entrances']
 
 # %% ../../nbs/api/lean/17_outside.ipynb #f8598b9d
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from functools import partial, wraps
 from importlib import import_module
 from typing import Any
@@ -17,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from fastai.optimizer import Optimizer
 from .compact import Compact, PassesForFp32
 from .step import split_of
+from .weights import copies_on_host
 from ..optim.fused import groups
 from ..utils.calls import map_args
 from ..utils.undo import Undo
@@ -58,8 +60,24 @@ def _given_copies(f:Callable) -> Callable:
         return f(*args, **kwargs)
     return wrapper
 
+def _seen_by_classes(run_backward:Callable) -> Callable:
+    "fastai's losses are of a tensor class, whose `backward` hides all classes from the hooks and the checkpointed code in it"
+    def wrapper(*args:Any, **kwargs:Any) -> Any:
+        with nullcontext() if torch._C._is_torch_function_all_disabled() else torch._C._EnableTorchFunction(): return run_backward(*args, **kwargs)
+    return wrapper
+
+def _on_host_if_need_be(state_dict:Callable) -> Callable:
+    @wraps(state_dict)
+    def wrapper(module:nn.Module, *args:Any, **kwargs:Any) -> Any:
+        if args or kwargs.get('destination') is not None: return state_dict(module, *args, **kwargs)  # A parent's call is under way.
+        with suppress(torch.OutOfMemoryError): return state_dict(module, **kwargs)
+        with Undo() as undo:
+            copies_on_host(module, undo)
+            return state_dict(module, **kwargs)
+    return wrapper
+
 def wrap_entrances(undo:Undo) -> None:
-    "Until `undo` closes, these parts of torch and fastai meet no compact tensor"
+    "Until `undo` closes, these parts of torch and fastai treat a compact weight as an ordinary one"
     _lend_to_torch_optimizers(undo)
     for owner, name, wrap in [
         (Optimizer, 'step', _lending_for_step),
@@ -67,6 +85,8 @@ def wrap_entrances(undo:Undo) -> None:
         (torch.jit.ScriptFunction, '__call__', _given_copies),
         (import_module('torch._functorch.eager_transforms'), '_wrap_tensor_for_grad', _given_copies),
         (import_module('torch._functorch.vmap'), '_add_batch_dim', _given_copies),
+        (torch.autograd, '_engine_run_backward', _seen_by_classes),
+        (nn.Module, 'state_dict', _on_host_if_need_be),
         (nn.Parameter, '__new__', lambda new: staticmethod(_given_copies(new)))
     ]:
         undo.append(partial(setattr, owner, name, vars(owner)[name]))

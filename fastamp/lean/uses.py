@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from logging import getLogger
 from typing import Any, NamedTuple
 import torch
 from torch import Tensor
@@ -68,7 +69,8 @@ def _observe(func:Callable, args:tuple, kwargs:dict, weights:list[Tensor], weigh
         if is_cast: casts.append(result)
         else: readers.add(name_of(op))
         return result
-    with FakeTensorMode(), torch.inference_mode(False), torch.no_grad():
+    with Undo() as undo, FakeTensorMode(), torch.inference_mode(False), torch.no_grad():
+        undo.set(getLogger(FakeTensorMode.__module__), 'disabled', True)  # It would print the error of a call that cannot run this way.
         args, kwargs = map_args(fake, Tensor, (args, kwargs))
         with OperatorMode(note): return Observed(fakes, func(*args, **kwargs), casts, readers)
 
