@@ -44,11 +44,14 @@ class AO(AdamW8bit):
         with torch.compiler.set_stance('default' if ON_A_GPU else 'force_eager'): super().step()
 
 
-SIDES = {'fastai fp32': noop, 'fastai bf16': lambda o: o.add_cb(theirs.MixedPrecision('bf16')), BASE: lambda o: o.to_bf16(),
-         'lean weights and optimizer': lambda o: o.to_bf16(lean=['weights', 'optimizer']), 'lean=True': lambda o: o.to_bf16(lean=True),
-         'lean=True, fp16': lambda o: o.to_fp16(lean=True, init_scale=1024),
-         'optimi, Kahan sums': lambda o: with_optimizer(in_bf16(o), optimi.AdamW, triton=ON_A_GPU), 'torchao 8-bit Adam': lambda o: with_optimizer(o, AO)}
-PEERS = [*SIDES][-2:]
+PEERS = {'optimi, Kahan sums': lambda o: with_optimizer(in_bf16(o), optimi.AdamW, triton=ON_A_GPU), 'torchao 8-bit Adam': lambda o: with_optimizer(o, AO)}
+
+@cache
+def all_sides(check):
+    def ours(**options): return lambda o: o.to_fp16(**dict(amp_mode='bf16', check=check) | options)
+    fastai_bf16 = {'fastai bf16': lambda o: o.add_cb(theirs.MixedPrecision('bf16'))} if default_device().type == 'cuda' else {}
+    return {'fastai fp32': noop, **fastai_bf16, BASE: ours(), 'lean weights and optimizer': ours(lean=['weights', 'optimizer']),
+            'lean=True': ours(lean=True), 'lean=True, fp16': ours(lean=True, amp_mode='fp16', init_scale=1024), **PEERS}
 
 
 def tower(frozen):
@@ -116,9 +119,6 @@ def speed(sides, rounds=9):
     columns, steps = [], 5 if ON_A_GPU else 1
     for make_model, shape in VISION.values():
         running = {name: Fastai(make_model(), torch.randn(shape, device=default_device()), prepare) for name, prepare in sides.items()}
-        for side in running.values():
-            side.steps(1)
-            side.put_off_checks()
         times = {name: [] for name in sides}
         for i in range(rounds):
             for name in [*sides][::-1 if i % 2 else 1]: times[name].append(running[name].step_seconds(steps))
@@ -173,9 +173,9 @@ def main():
     if args.rehearse:
         for loads in VISION, TOWERS: loads.update(dict.fromkeys(loads, (small_cnn, (8, 1, 28, 28))))
     warnings.simplefilter('ignore')
-    sides = {name: prepare for name, prepare in SIDES.items() if name != 'fastai bf16' or device.type == 'cuda'}
     parts = [f"{describe(device)} {', '.join(f'{p} {version(p)}' for p in ('torch', 'fastai', 'torch-optimi', 'torchao'))}.\n"]
     for what in args.what:
+        sides = all_sides(check=what == 'learning')  # The others measure an ordinary step. checks.py measures a checked one.
         print(table := dict(memory=memory, counts=counts, speed=speed, learning=partial(learning, folder=args.fashion))[what](sides), flush=True)
         parts.append(table.to_markdown())
         if args.out: args.out.write_text('\n'.join(parts))
