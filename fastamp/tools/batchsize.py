@@ -96,7 +96,7 @@ class _Meter:
         for _ in range(12):  # The first steps make the optimizer's state, unless they are skipped.
             self._step(min(n, 2))
             if not self.ranks.any(getattr(guard_of(self.learn), 'skipped', False)): break
-        self.gradient_bytes = sum(p.numel()*p.element_size() for p in all_params(self.learn) if p.requires_grad)
+        self.gradient_bytes = sum(p.numel()*(p.grad_dtype or p.dtype).itemsize for p in all_params(self.learn) if p.requires_grad)
         return footprint(self.learn, self.device, lambda: self._step(n), self.with_gradients)
 
     def measure(self, n:int, cbs:list) -> Footprint|None:
