@@ -139,7 +139,7 @@ def test_it_says_where_the_memory_goes_and_what_lean_would_allow(capsys):
     sizes = {part: float(n) for part, n in re.findall(r'(?m)^  (\w+)[a-z ]* ([\d.]+) MiB', out)}
     assert sizes['weights'] == sizes['gradients'] == 16.1 and sizes['optimizer'] == 32.1 and abs(sizes['activations'] + 48.2 - 70e6/2**20) < .2
     assert '`lean=True` would allow' in out and (lean := new().to_bf16(lean=True).bs_find('70MB')) > 2*plain
-    assert 'lean' not in (out := capsys.readouterr().out) and re.search(r'gradients +8\.1 MiB', out)
+    assert 'lean' not in (out := capsys.readouterr().out) and re.search(r'gradients +8\.0 MiB', out)
     learn, peaks = new(bs=lean, n=2).to_bf16(lean=True, check=False), []
     def measure(work): peaks.append(peak_bytes(torch.device('cpu'), work))
     learn._do_epoch = lambda: measure(learn._do_epoch_train)
