@@ -59,13 +59,13 @@ def quantize(values:Tensor, codes:Tensor, ranges:Tensor, kind:Kind) -> None:
         t = part.to(torch.float32, copy=True)
         _find_ranges(t, its_ranges, kind)
         step, middle = its_ranges.float()
-        if kind == 'smooth': t.sub_(middle).div_(step).round_()
+        if kind == 'smooth': out.copy_(t.sub_(middle).div_(step).round_())
+        elif kind == 'positive':
+            out.copy_(t.div_(step).round_().short())  # The CPU is slow to go straight to unsigned bytes.
+            out.clamp_(min=part.bool().view(torch.uint8))
         else:
             signs = t.sign()
-            t.div_(step).round_()
-            if kind == 'positive': t = t.clamp_(min=signs).short()  # The CPU is slow to go straight to unsigned bytes.
-            else: t.abs_().clamp_(min=1).mul_(signs)
-        out.copy_(t)
+            out.copy_(t.div_(step).round_().abs_().clamp_(min=1).mul_(signs))
 
 def dequantize(codes:Tensor, ranges:Tensor, values:Tensor) -> None:
     "Fill `values` from `codes` and `ranges`"
