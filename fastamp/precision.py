@@ -38,7 +38,7 @@ def _option_names() -> tuple[str, ...]:
     "The arguments of `MixedPrecision` that it keeps as attributes"
     return tuple(name for name in signature(MixedPrecision.__init__).parameters if name not in ('self', 'others', *_SCALER_OPTIONS))
 
-def _reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
+def reject_unknown(given:dict, known:tuple[str, ...], where:str) -> None:
     for k in given:
         if k in known: continue
         hint = ''.join(f" Did you mean `{name}`?" for name in get_close_matches(str(k), known, 1))
@@ -91,8 +91,8 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
         self.amp_mode = AMPMode(amp_mode)
         self.autocast_kwargs = dict(autocast_kwargs or {})
         self.keep_fp32 = patterns(keep_fp32)
-        _reject_unknown(others, _option_names() + _SCALER_OPTIONS, 'MixedPrecision')
-        _reject_unknown(self.autocast_kwargs, ('cache_enabled', 'enabled'), '`autocast_kwargs`')
+        reject_unknown(others, _option_names() + _SCALER_OPTIONS, 'MixedPrecision')
+        reject_unknown(self.autocast_kwargs, ('cache_enabled', 'enabled'), '`autocast_kwargs`')
         if check not in (True, False, 'raise'): raise ValueError(f"`check` must be True, False or 'raise', not {check!r}.")
         if not others.get('enabled', True) and self.amp_mode is AMPMode.FP16:
             warn("`enabled=False` has no effect, as in fastai: fp16 always scales the loss. For no mixed precision, call `learn.to_fp32()`.")

@@ -9,7 +9,7 @@ from fastai.callback.all import ProgressCallback
 from torch import nn
 
 import fastamp  # noqa: F401
-from fastamp.cast.kernels import registry
+from fastamp.cast.switch import registry
 from fastamp.train.loop import guard_of
 from fastamp.utils.writes import _watches
 

@@ -7,7 +7,7 @@ from fastai.callback.all import GradientAccumulation
 from fastai.distributed import DistributedDL
 from helpers import *
 
-from fastamp.cast.kernels import Switch
+from fastamp.cast.switch import Switch
 from fastamp.utils.undo import Undo
 
 RANK = int(os.environ['RANK'])

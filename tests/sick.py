@@ -2,7 +2,7 @@
 from fastai.basics import CrossEntropyLossFlat
 from helpers import *
 
-from fastamp.cast.kernels import Switch
+from fastamp.cast.switch import Switch
 from fastamp.utils.undo import Undo
 
 WRONG = dict(nan=lambda y: y*torch.nan, zeros=lambda y: y*0, noise=lambda y: y.flip(0))

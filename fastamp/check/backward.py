@@ -14,6 +14,7 @@ from functools import cache, partial
 from typing import Any
 import numpy as np, torch
 from torch import Tensor
+from ..cast.fast import fast
 from ..cast.tf32 import forbid_tf32
 from .hooks import HookRecording
 from .outcomes import Fault, percent
@@ -24,7 +25,7 @@ from ..optim.gradients import graph_leaves, graph_nodes, nodes_from
 from ..utils.calls import OperatorMode, map_args
 from ..utils.hardware import out_of_memory
 from ..utils.modes import is_16bit
-from ..utils.modules import LAYOUT
+from ..utils.modules import KERNELS, LAYOUT
 from ..utils.tensors import floats, upcast
 from ..utils.undo import Undo
 
@@ -56,6 +57,7 @@ def _run_in_fp32(node:Any, grads:tuple, on_cpu:bool) -> tuple:
     "What `node` gives for `grads` in fp32, from the tensors that it saved"
     with Undo() as undo:
         forbid_tf32(undo, floats(grads)[0].device.type)
+        fast.off(undo)
         with OperatorMode(partial(_call_in_fp32, on_cpu)): results = node(*(grads if on_cpu else upcast(grads)))
     return results if isinstance(results, tuple) else (results,)
 
@@ -116,7 +118,8 @@ class BackwardCheck:
     def _signature(self, node:Any, call:Call) -> tuple|None:
         "What decides the kernel that `node` runs, if it is one to compare"
         kind, is_16 = _kind(node.__class__), node._input_metadata[0].dtype in (torch.float16, torch.bfloat16)
-        if kind == 'scaling' or not (is_16 and self.mode != 'fp32' and not runs_in_fp32(call, self.made) or LAYOUT in self.switches): return None
+        is_switched = LAYOUT in self.switches or KERNELS in self.switches and 'Convolution' in node.name()
+        if kind == 'scaling' or not (is_16 and self.mode != 'fp32' and not runs_in_fp32(call, self.made) or is_switched): return None
         if 'Norm' in node.name():  # Its size does not decide the kernel. Over a few values its gradient is a difference that nearly cancels.
             shape = _shape(node)
             return (type(node), is_16, len(shape)) if len(shape) > 1 and min(shape[-1], math.prod(shape)//shape[1]) >= 8 else None

@@ -36,7 +36,7 @@ class Recording:
     def __init__(self,
         policy:CastPolicy,
         inputs:Any,
-        switches:Collection[str]=(), # What else is on that fp32 would not have: `LAYOUT`, `TF32`
+        switches:Collection[str]=(), # What else is on that fp32 would not have: `LAYOUT`, `TF32`, `KERNELS`
         quantizes:bool=False, # Does it save activations in 8 bits?
         passed:set|None=None # As for `BackwardCheck`
     ):

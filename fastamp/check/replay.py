@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from fastcore.basics import noop
+from ..cast.fast import fast
 from ..cast.tf32 import forbid_tf32
 from .tape import Call, Storage, Slot, Tape
 from ..lean.compact import PassesForFp32, fp32_copy
 from ..utils.calls import map_args, tensors_of
 from ..utils.hardware import out_of_memory
 from ..utils.modes import is_16bit
-from ..utils.modules import LAYOUT, LOSS, TF32, is_inside
+from ..utils.modules import KERNELS, LAYOUT, LOSS, TF32, is_inside
 from ..utils.tensors import upcast
 from ..utils.undo import Undo
 
@@ -64,7 +65,8 @@ class Replay:
         with Undo() as undo:
             undo.enter(torch.no_grad)
             undo.enter(torch.autocast, device_type, None, False, False)  # No cache, which would hold a copy of every weight
-            if TF32 in self.made or any(name != LAYOUT for name in self.repairs): forbid_tf32(undo, device_type)
+            if TF32 in self.made or any(name not in (LAYOUT, KERNELS) for name in self.repairs): forbid_tf32(undo, device_type)
+            if KERNELS in self.repairs: fast.off(undo)
             for position, call in enumerate(self.tape.calls[:None if stop is None else stop + 1]):
                 results = self._call(call) if call.func else [self.value(slot) for slot in call.inputs]
                 torch.set_autocast_enabled(device_type, False)

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/tools/05_fast.ipynb #82e9f4e0
 import gc, math, time
 from dataclasses import dataclass, field, replace
+from inspect import signature
 from itertools import product
 from numbers import Real
 from statistics import median
@@ -16,12 +17,14 @@ import torch
 from fastai.learner import Learner
 from fastai.torch_core import num_distrib, rank_distrib
 from fastcore.basics import patch
+from fastcore.meta import delegates
 from fastprogress.fastprogress import progress_bar
 from ..cast.layout import layout_modules
 from ..cast.tf32 import uses_tf32
 from ..check.verdict import Verdict
 from ..layout import ChannelsLast, set_layout_cb
-from ..precision import MixedPrecision, present_options, set_precision
+from ..lean.memory import PARTS
+from ..precision import MixedPrecision, present_options, reject_unknown, set_precision
 from .check import examine, repairs_for
 from .loader import survey
 from .race import Runner, gap, is_tied, race, winner
@@ -30,10 +33,11 @@ from ..train.dryrun import DryRun, fit_device, free_batch, play_batch
 from ..train.footprint import footprint, keeps_gradients
 from ..train.loop import BatchGuard, guard_of
 from ..train.state import state_of
+from ..utils import hardware
 from ..utils.display import Table, in_units, mute_warnings, one_line, warn
-from ..utils.hardware import device_name, has_tf32, kernels, out_of_memory, require, synchronize
+from ..utils.hardware import device_name, has_tf32, out_of_memory, require, synchronize
 from ..utils.modes import AMPMode, mode_or_fp32
-from ..utils.modules import is_compiled
+from ..utils.modules import is_compiled, resolve
 from ..utils.ranks import Ranks
 from ..utils.undo import Undo, tidy
 
@@ -44,29 +48,38 @@ class Setup(Runner):
     channels_last: bool = False
     tf32: bool|None = None  # `None` leaves torch's setting alone.
     compile: bool|str = False
+    kernels: bool = True
     cbs: list = field(default_factory=list)
     seconds: float = 0.  # Its step time, on a scale shared by all
     tied: bool = False  # With the winner of its race
     memory: int = 0
 
-    def call(self) -> str:
+    def variant(self, **changes:Any) -> 'Setup':
+        "A set-up like this one but for `changes`, and not yet timed"
+        return replace(self, times=[], cbs=[], seconds=0., memory=0, **changes)
+
+    def call(self, options:dict) -> str:
+        "The call that makes this set-up, with these `options` of `MixedPrecision`"
         tf32 = uses_tf32() if self.tf32 is None else self.tf32
-        return f"learn.to_fast(amp_mode='{self.mode or 'fp32'}', channels_last={self.channels_last}, compile={self.compile!r}, tf32={tf32})"
+        arguments = dict(amp_mode=str(self.mode or 'fp32'), channels_last=self.channels_last, compile=self.compile, tf32=tf32)
+        if not self.kernels: arguments['kernels'] = False
+        return f"learn.to_fast({', '.join(f'{name}={value!r}' for name, value in (arguments | options).items())})"
+
     def row(self) -> list[str]:
-        precision = str(self.mode or 'fp32') + (' + TF32' if self.tf32 else '')
+        precision = str(self.mode or 'fp32') + (' + TF32' if self.tf32 else '') + ('' if self.kernels else ", torch's kernels")
         compiled = 'yes' if self.compile is True else str(self.compile or 'no')
         return [precision, 'channels-last' if self.channels_last else 'contiguous', compiled]
 
-def candidates(learn:Learner, device:torch.device, amp_mode:Any, channels_last:bool|None, tf32:bool|None) -> list[Setup]:
+def candidates(learn:Learner, device:torch.device, amp_mode:Any, channels_last:bool|None, tf32:bool|None, kernels:bool, is_lean:bool) -> list[Setup]:
     "The uncompiled set-ups, from the simplest and most precise"
     modes = [None, AMPMode.BF16, AMPMode.FP16] if amp_mode is None else [mode_or_fp32(amp_mode)]
-    if amp_mode is None and present_options(learn).get('lean'): del modes[0]  # fp32 would lose it.
+    if amp_mode is None and is_lean: del modes[0]  # fp32 would lose it.
     if channels_last is not None: layouts = [channels_last]
     else: layouts = [False, True] if layout_modules(learn.model) else [False]
     def tf32_choices(mode:AMPMode|None) -> list[bool|None]:
         if tf32 is not None: return [tf32 and has_tf32(device)]
         return [None, True] if mode is None and has_tf32(device) and not uses_tf32() else [None]
-    return [Setup(mode=mode, channels_last=layout, tf32=t) for mode in modes for t, layout in product(tf32_choices(mode), layouts)]
+    return [Setup(mode=mode, channels_last=layout, tf32=t, kernels=kernels) for mode in modes for t, layout in product(tf32_choices(mode), layouts)]
 
 def _ms(seconds:Any) -> str: return f'{seconds*1e3:.3g}' if seconds < .1 else f'{seconds*1e3:,.0f}'
 
@@ -77,14 +90,18 @@ def _unchecked(cb:Any, learn:Learner) -> Any:
     if repairs.has_fallen_back(): return BatchGuard()
     return MixedPrecision(**present_options(learn, keep_fp32=[*repairs.named()], check=False, log=False))
 
+def present_setup(learn:Learner) -> Setup:
+    "The learner as it is, uncompiled"
+    return Setup(cbs=[cb for cb in learn.cbs if isinstance(cb, ChannelsLast)] + [_unchecked(cb, learn) for cb in step_cbs(learn)])
+
 def tuned_cb(setup:Setup, device:torch.device, fixed_shapes:bool) -> Tuned:
     cuda = device.type == 'cuda'
-    return Tuned(setup.compile, setup.tf32 if cuda else None, autotune=cuda and fixed_shapes)
+    return Tuned(setup.compile, setup.tf32 if cuda else None, autotune=cuda and fixed_shapes, kernels=setup.kernels)
 
 # %% ../../nbs/api/tools/05_fast.ipynb #d7bb8f9a
 class Timer:
     "Checks each mode once, and times a set-up's steps on one of the user's batches"
-    def __init__(self, dry:DryRun, ranks:Ranks, seconds_to_read:float, mode_given:bool, verbose:bool):
+    def __init__(self, dry:DryRun, ranks:Ranks, seconds_to_read:float, mode_given:bool, as_it_was:Setup|None):
         self.dry, self.learn, self.device, self.ranks = dry, dry.learn, dry.device, ranks
         self.mode_given, self.with_gradients = mode_given, keeps_gradients(dry.learn)
         seen = survey(dry, seconds_to_read)
@@ -92,14 +109,13 @@ class Timer:
         self.fixed_shapes = not ranks.any(not seen.fixed_shapes)
         self.verdicts: dict[AMPMode, Verdict] = {}
         self.errors: list[Exception] = []
-        own = [cb for cb in dry.cbs if isinstance(cb, ChannelsLast)] + [_unchecked(cb, dry.learn) for cb in step_cbs(dry.learn)]
-        self.as_it_was = Setup(cbs=own) if ranks.any(verbose) else None  # It is timed only for the table.
+        self.as_it_was = as_it_was  # It is timed only for the table.
         dry.leave_out(ChannelsLast)
         dry.find_handlers(self.batch)
 
     def _why_unsafe(self, mode:AMPMode|None) -> str|None:
         if mode is None: return None
-        if kernels(self.device, mode) is None: return f'this device cannot run {mode}'
+        if hardware.kernels(self.device, mode) is None: return f'this device cannot run {mode}'
         repairs = repairs_for(self.learn, mode)
         if mode not in self.verdicts:
             with Undo() as undo:
@@ -171,13 +187,13 @@ class Timer:
 # %% ../../nbs/api/tools/05_fast.ipynb #194cb096
 class Search:
     "Spends a budget of seconds on finding the fastest set-up"
-    def __init__(self, dry:DryRun, ranks:Ranks, budget:float, mode_given:bool, verbose:bool):
+    def __init__(self, dry:DryRun, ranks:Ranks, budget:float, mode_given:bool, as_it_was:Setup|None, verbose:bool):
         self.learn, self.device, self.ranks, self.budget, self.start = dry.learn, dry.device, ranks, budget, time.perf_counter()
         self.bar = progress_bar(range(100), leave=False) if verbose else None
         if self.bar is not None:
             self.bar.update(0)
             dry.undo.append(self.bar.on_iter_end)
-        self.timer = Timer(dry, ranks, budget/20, mode_given, verbose)
+        self.timer = Timer(dry, ranks, budget/20, mode_given, as_it_was)
 
     def left(self) -> float:
         "The seconds that remain"
@@ -196,20 +212,27 @@ class Search:
             if s.times: s.seconds, s.tied = seconds*math.exp(gap(s, base)[0]), is_tied(s, best)
         return best
 
+    def rematch(self, best:Setup, variants:list[Setup], setups:list[Setup], reserve:float=0.) -> Setup:
+        "Race `best` against `variants` of it. If it clearly loses, so have those of `setups` that were tied with it."
+        for s in (best, *variants): s.times = []
+        final = self.best([best, *variants], reserve, anchor=best) or best
+        if final is not best and not best.tied:
+            for s in (*setups, self.timer.as_it_was or best): s.tied &= s in variants
+        return final
+
     def compile_seconds(self) -> float:
         "A rough guess at the time that compiling takes"
         layers = sum(1 for m in self.learn.model.modules() if not any(True for _ in m.children()))
         return 10 + .1*layers if self.device.type == 'cuda' else 30 + .5*layers
 
-    def run(self, setups:list[Setup], compile:bool|str|None) -> tuple[Setup, list[str]]:
-        "The best set-up, and notes for the user. Compiled set-ups that were tried are added to `setups`."
+    def run(self, setups:list[Setup], compile:bool|str|None, searches_kernels:bool) -> tuple[Setup, list[str]]:
+        "The best set-up, and notes for the user. Its variants that were tried are added to `setups`."
         cost, theirs = self.compile_seconds(), is_compiled(self.learn.model)
         if compile is None and present_options(self.learn).get('lean'): compile = False  # A compiled model cannot be lean.
         may_compile = compile is None and not theirs and self.device.type in ('cpu', 'cuda') and cost < .6*self.budget
         with Undo() as undo:
             if theirs: undo.enter(torch.compiler.set_stance, 'force_eager')  # Each set-up would compile it anew.
-            best = self.best(setups, reserve=min(cost*1.3, .7*self.budget) if compile or may_compile else 0)
-        if best is None: raise self.timer.errors[0] if self.timer.errors else ValueError(f"No set-up can run: {setups[0].failure}.")
+            best = self._best_uncompiled(setups, searches_kernels, reserve=min(cost*1.3, .7*self.budget) if compile or may_compile else 0)
         notes = ['The model is already compiled, and stays so. These times are without that.'] if theirs else []
         loading = self.timer.loading_seconds
         starved = loading is not None and loading > best.seconds
@@ -224,24 +247,37 @@ class Search:
             notes.append(f"Compiling was not tried: at about {cost:.0f} s, it would not {why}. Pass `compile=True` to try it.")
         return best, notes
 
+    def _best_uncompiled(self, setups:list[Setup], searches_kernels:bool, reserve:float) -> Setup:
+        "Race `setups`, and then the winner against itself on torch's kernels, since ours were chosen on other CPUs"
+        for_kernels = (self.budget - reserve)/6 if searches_kernels else 0
+        best = self.best(setups, reserve + for_kernels)
+        if best is None: raise self.timer.errors[0] if self.timer.errors else ValueError(f"No set-up can run: {setups[0].failure}.")
+        if not searches_kernels or self.left() < reserve + 8*best.seconds: return best
+        setups.append(best.variant(kernels=False))
+        return self.rematch(best, setups[-1:], setups, reserve)
+
     def _try_compiling(self, setups:list[Setup], best:Setup, compile:bool|str|None) -> Setup:
         "Race compiled forms of `best` against it, and add them to `setups`. One that the user asked for wins if it runs."
         modes: list = [True, 'reduce-overhead'] if self.device.type == 'cuda' else [True]
         if compile: modes = [compile]
-        compiled = [replace(best, compile=m, times=[], cbs=[], seconds=0., memory=0) for m in modes]
+        compiled = [best.variant(compile=m) for m in modes]
         setups += compiled
         for s in compiled:
             if s is compiled[0] or self.left() > self.compile_seconds()/2: self.timer.visit(s)
         self.budget = max(self.budget, self.budget - self.left() + 10*best.seconds + .5)  # However long compiling took, time the result.
         ready = [s for s in compiled if s.times]
-        for s in (best, *ready): s.times = []
-        final = self.best([best, *ready], anchor=best) or best
-        if final is not best and not best.tied:
-            for s in (*setups, self.timer.as_it_was or best): s.tied &= s.compile is not False
+        final = self.rematch(best, ready, setups)
         return ready[0] if compile and ready and not ready[0].failure else final
 
 # %% ../../nbs/api/tools/05_fast.ipynb #62413ac2
-def results(search:Search, setups:list[Setup], best:Setup, notes:list[str]) -> Table:
+def as_typed(precision:MixedPrecision, learn:Learner) -> dict:
+    "The options of `precision` that are not defaults, as plain values"
+    kept = [name for wanted in precision.keep_fp32 for name in ([wanted] if isinstance(wanted, str) else resolve(learn.model, wanted, strict=False))]
+    options = dict(lean=precision.lean == PARTS or [*precision.lean], keep_fp32=kept, autocast_kwargs=precision.autocast_kwargs, log=precision.log)
+    options = {name: value for name, value in options.items() if value} | precision.kwargs
+    return options if precision.check is True else options | dict(check=precision.check)
+
+def results(search:Search, setups:list[Setup], best:Setup, notes:list[str], options:dict) -> Table:
     before = search.timer.as_it_was
     assert before
     def figures(s:Setup) -> list[str]:
@@ -256,52 +292,65 @@ def results(search:Search, setups:list[Setup], best:Setup, notes:list[str]) -> T
         return ', '.join(remarks)
     rows = [[*name, *figures(s), remark(s)] for name, s in [(['as it was', '', ''], before), *((s.row(), s) for s in setups)]]
     return Table(f'Training steps on {device_name(search.device)}', ['precision', 'layout', 'compiled', 'ms', 'speed-up', 'memory', ''], rows,
-                 [*notes, f'For this set-up without a search: {best.call()}'])
+                 [*notes, f'For this set-up without a search: {best.call(options if best.mode else {})}'])
 
-# %% ../../nbs/api/tools/05_fast.ipynb #759a3853
+# %% ../../nbs/api/tools/05_fast.ipynb #1f7e5537
 _COMPILE_MODES = ('default', 'reduce-overhead', 'max-autotune', 'max-autotune-no-cudagraphs')
 
-# %% ../../nbs/api/tools/05_fast.ipynb #4f005beb
+def _validate(amp_mode:Any, compile:Any, budget:float, options:dict, **switches:Any) -> None:
+    for name, value in switches.items():
+        if value not in (None, True, False): raise ValueError(f"`{name}` must be True, False or None, not {value!r}.")
+    if compile not in (None, True, False, *_COMPILE_MODES): raise ValueError(f"`compile` must be a bool or one of {', '.join(_COMPILE_MODES)}, not {compile!r}.")
+    if not (isinstance(budget, Real) and budget > 0): raise ValueError(f"`budget` must be a positive number of seconds, not {budget!r}.")
+    reject_unknown(options, (*signature(Learner.to_fast).parameters,)[1:], '`to_fast`')
+    if options and amp_mode is not None and mode_or_fp32(amp_mode) is None:
+        raise TypeError(f"`{next(iter(options))}` is an option of mixed precision. Give `to_fast` a 16-bit `amp_mode`, or leave one of the two out.")
+
+def _apply(learn:Learner, setup:Setup, tuned:Tuned, options:dict, verdict:Verdict|None=None) -> Learner:
+    "Give the learner the callbacks of `setup`, and the repairs that its check has found"
+    set_precision(learn, MixedPrecision(**{**options, 'amp_mode': setup.mode}) if setup.mode else None)
+    set_layout_cb(learn.remove_cb(Tuned), setup.channels_last).add_cb(tuned)
+    if setup.mode and verdict and verdict.repairs and learn.mixed_precision.check is True:
+        repairs = repairs_for(learn, setup.mode)
+        repairs.apply(verdict)
+        repairs.announce(verdict)
+    return learn
+
+# %% ../../nbs/api/tools/05_fast.ipynb #231a94cf
 @patch
 @tidy
+@delegates(MixedPrecision, but=['fused'])
 def to_fast(self:Learner,
     amp_mode:Any=None, # 'fp32', 'bf16' or 'fp16'. An argument left at `None` is searched.
     channels_last:bool|None=None,
     compile:bool|str|None=None, # A bool, or one of `torch.compile`'s modes
     tf32:bool|None=None, # Run fp32 matmuls in TF32, on CUDA
     budget:float=60, # About how many seconds to search
-    verbose:bool=True # Show progress, what was tried, and the call that skips the search
+    verbose:bool=True, # Show progress, what was tried, and the call that skips the search
+    kernels:bool|None=None, # Use fastamp's faster convolutions and dropout, on a CPU
+    **kwargs:Any # Options of `MixedPrecision`, such as `lean`. By default the learner's present ones.
 ) -> Learner:
     "Time real training steps, and apply the fastest set-up that passes `check_amp`"
-    for name, value in dict(channels_last=channels_last, tf32=tf32).items():
-        if value not in (None, True, False): raise ValueError(f"`{name}` must be True, False or None, not {value!r}.")
-    if compile not in (None, True, False, *_COMPILE_MODES): raise ValueError(f"`compile` must be a bool or one of {', '.join(_COMPILE_MODES)}, not {compile!r}.")
-    if not (isinstance(budget, Real) and budget > 0): raise ValueError(f"`budget` must be a positive number of seconds, not {budget!r}.")
-    device, ranks = fit_device(self), Ranks.world()
-    setups, verdict = candidates(self, device, amp_mode, channels_last, tf32), None
+    _validate(amp_mode, compile, budget, kwargs, channels_last=channels_last, tf32=tf32, kernels=kernels)
+    device, ranks, options = fit_device(self), Ranks.world(), present_options(self, fused=True) | kwargs
+    precision = MixedPrecision(**options)
+    setups = candidates(self, device, amp_mode, channels_last, tf32, kernels=kernels in (None, True), is_lean=bool(precision.lean))
     if amp_mode is not None and setups[0].mode: require(device, setups[0].mode)
     if len(setups) == 1 and compile is not None and None not in (amp_mode, channels_last):
-        best, fixed_shapes = replace(setups[0], compile=compile), False
-        if device.type == 'cuda':
-            with Undo() as undo: fixed_shapes = survey(DryRun(self, undo), 1).fixed_shapes
-    else:
-        if num_distrib() > ranks.size: raise RuntimeError("Call `to_fast` inside `with learn.distrib_ctx():`, so that all ranks make the same choice.")
-        verbose = verbose and not rank_distrib()
-        with Undo() as undo:
-            mute_warnings(undo.append)
-            search = Search(DryRun(self, undo, steps=True), ranks, budget, amp_mode is not None, verbose)
-            best, notes = search.run(setups, compile)
-        if verbose: results(search, setups, best, notes).show()
-        untried = sum(not (s.seconds or s.failure or s.compile) for s in setups)
-        if untried: warn(f"`to_fast` ran out of time with {untried} of {len(setups)} set-ups untried, so a faster one may exist. Raise `budget`.")
-        if compile and not best.compile: warn(f"Compiling failed, so the model runs uncompiled. {setups[-1].failure}")
-        fixed_shapes = search.timer.fixed_shapes
-        if best.mode: verdict = search.timer.verdicts[best.mode]
-    set_precision(self, MixedPrecision(**present_options(self, amp_mode=best.mode, fused=True)) if best.mode else None)
-    set_layout_cb(self.remove_cb(Tuned), best.channels_last)
-    self.add_cb(best.cbs[0] if best.cbs else tuned_cb(best, device, fixed_shapes))
-    if best.mode and verdict and verdict.repairs and self.mixed_precision.check is True:
-        repairs = repairs_for(self, best.mode)
-        repairs.apply(verdict)
-        repairs.announce(verdict)
-    return self
+        setup = replace(setups[0], compile=compile)
+        with Undo() as undo: fixed_shapes = device.type == 'cuda' and survey(DryRun(self, undo), 1).fixed_shapes
+        return _apply(self, setup, tuned_cb(setup, device, fixed_shapes), options)
+    if num_distrib() > ranks.size: raise RuntimeError("Call `to_fast` inside `with learn.distrib_ctx():`, so that all ranks make the same choice.")
+    verbose = verbose and not rank_distrib()
+    with Undo() as undo:
+        mute_warnings(undo.append)
+        dry = DryRun(self, undo, steps=True)
+        as_it_was = present_setup(self) if ranks.any(verbose) else None
+        if kwargs: undo.enter(self.added_cbs, [precision])  # The search reads its options from the learner.
+        search = Search(dry, ranks, budget, amp_mode is not None, as_it_was, verbose)
+        best, notes = search.run(setups, compile, searches_kernels=kernels is None and device.type == 'cpu' and bool(layout_modules(self.model)))
+    if verbose: results(search, setups, best, notes, as_typed(precision, self)).show()
+    untried = sum(not (s.seconds or s.failure or s.compile) for s in setups)
+    if untried: warn(f"`to_fast` ran out of time with {untried} of {len(setups)} set-ups untried, so a faster one may exist. Raise `budget`.")
+    if compile and not best.compile: warn(f"Compiling failed, so the model runs uncompiled. {setups[-1].failure}")
+    return _apply(self, best, best.cbs[0], options, search.timer.verdicts[best.mode] if best.mode else None)

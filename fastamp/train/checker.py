@@ -12,6 +12,7 @@ from functools import partial
 from traceback import clear_frames
 from typing import Any
 from torch import nn
+from ..cast.layout import layout_modules
 from ..cast.policy import CastPolicy
 from ..cast.tf32 import cudnn_uses_tf32, uses_tf32
 from ..check.recording import Recording
@@ -22,13 +23,12 @@ from . import messages
 from .batch import Batch
 from .changes import review_changes
 from .dryrun import in_dry_run
-from .plugin import in_lr_find, is_distributed, layout_of
+from .plugin import in_lr_find, is_distributed, layout_of, tuned_setting
 from .repairs import Repairs
 from .schedule import Backlog, Schedule
 from ..utils.display import one_line
-from ..utils.hardware import has_tf32
-from ..utils.hardware import out_of_memory
-from ..utils.modules import LAYOUT, TF32
+from ..utils.hardware import has_tf32, out_of_memory
+from ..utils.modules import KERNELS, LAYOUT, TF32
 from ..utils.ranks import Ranks
 from ..utils.tensors import all_finite
 
@@ -63,7 +63,8 @@ class Checker:
     def plan(self, ranks:Ranks, training:bool, is_opaque:bool) -> None:
         "See what has changed in the learner"
         learn, options = self.learn, self.repairs.options
-        is_tuned = layout_of(learn) or getattr(vars(learn).get('tuned'), 'tf32', None)
+        self.may_convolve_fast = tuned_setting(learn, 'kernels') and bool(layout_modules(learn.model))
+        is_tuned = layout_of(learn) or tuned_setting(learn, 'tf32') or self.may_convolve_fast
         self.enabled = bool(options.check and options.autocasts and (options.mode or is_tuned))
         self.training_ranks, self.is_opaque = ranks, is_opaque
         if not self.enabled: return
@@ -99,6 +100,7 @@ class Checker:
         layout, switches = layout_of(self.learn), []
         if layout and layout._in_use: switches.append(LAYOUT)
         if TF32 not in policy.off and has_tf32(policy.device) and (uses_tf32() or cudnn_uses_tf32()): switches.append(TF32)
+        if self.may_convolve_fast and policy.has_fast_kernels: switches.append(KERNELS)
         return switches
 
     def _record(self, batch:Batch, policy:CastPolicy) -> None:

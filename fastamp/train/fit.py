@@ -31,7 +31,7 @@ from .dryrun import all_params, in_dry_run, state_owners
 from .handlers import loss_shapers
 from .log import describe_check, describe_run, hide_batch, hide_loss, share_loss
 from .options import Options
-from .plugin import is_distributed
+from .plugin import is_distributed, tuned_setting
 from .recovery import Recovery
 from .repairs import Repairs
 from .state import state_of
@@ -95,7 +95,7 @@ class Fit:
         "Look at the learner anew, and set up each part for it"
         learn = self.learn
         self.state, self.params, self.ranks = state_of(learn, attach=True), all_params(learn), vars(learn).get('_ranks') or Ranks.of(learn.model)
-        self.is_compiled = bool(getattr(vars(learn).get('tuned'), 'compile', False))
+        self.is_compiled = bool(tuned_setting(learn, 'compile'))
         opaque = self.is_compiled or is_opaque(learn.model)
         self.checker.plan(self.ranks, training, opaque)
         self.policy, self.spared = self.repairs.policy(), self.repairs.spared()

@@ -12,7 +12,7 @@ __all__ = ['SWITCH_ADVICE', 'SWITCH_NAMES', 'bad_loss', 'bad_gradient', 'bad_pre
 # %% ../../nbs/api/train/03_messages.ipynb #42a1daca
 from collections.abc import Collection, Mapping
 from ..utils.modes import AMPMode
-from ..utils.modules import LAYOUT, SCALE, TF32
+from ..utils.modules import KERNELS, LAYOUT, SCALE, TF32
 
 # %% ../../nbs/api/train/03_messages.ipynb #f1ef95bc
 _COUNTED = 'Further skips in this fit are counted in `learn.amp_report()`.'
@@ -50,8 +50,9 @@ def fp32_advice(bf16_may_work:bool) -> str:
     other_mode = '`learn.to_bf16()` may work. ' if bf16_may_work else ''
     return f"If the cause is in the model's own `forward`, give that code a module of its own. {other_mode}To settle on fp32, call `learn.to_fp32()`."
 
-SWITCH_ADVICE = {LAYOUT: "Call `learn.to_contiguous()`.", TF32: "Pass `tf32=False` to `to_fast`.", SCALE: "`learn.to_bf16()` needs no loss scale."}
-SWITCH_NAMES = {LAYOUT: 'channels-last', TF32: 'TF32', SCALE: 'the loss scale'}
+SWITCH_ADVICE = {LAYOUT: "Call `learn.to_contiguous()`.", TF32: "Pass `tf32=False` to `to_fast`.", SCALE: "`learn.to_bf16()` needs no loss scale.",
+                 KERNELS: "Pass `kernels=False` to `to_fast`."}
+SWITCH_NAMES = {LAYOUT: 'channels-last', TF32: 'TF32', SCALE: 'the loss scale', KERNELS: 'the fast kernels'}
 
 def listed(labels:list[str]) -> str:
     if len(labels) > 4: return f"{', '.join(labels[:3])} and {len(labels) - 3} more"

@@ -6,6 +6,7 @@
 __all__ = ['Repairs']
 
 # %% ../../nbs/api/train/10_repairs.ipynb #9803653a
+from functools import partial
 from typing import Any
 from torch import nn
 from fastai.layers import SigmoidRange
@@ -14,6 +15,7 @@ from ..cast.policy import CastPolicy
 from ..check.verdict import Verdict
 from . import messages
 from .options import Options
+from .plugin import tuned_setting
 from .state import AMPState, Checked, state_of
 from ..utils.display import warn
 from ..utils.hardware import device_name, kernels, model_device
@@ -83,9 +85,10 @@ class Repairs:
     def policy(self) -> CastPolicy:
         "How the model computes now"
         model, options, off = self.learn.model, self.options, [*self.off()]
-        if not (self.mode and options.autocasts): return CastPolicy(model, None, casts=options.casts, off=off)
-        if self.has_fallen_back() or '' in self.trying: return CastPolicy(model, None, off=[*off, TF32])
-        return CastPolicy(model, self.mode, self.kept(), options.autocast_kwargs, off=[*off, TF32] if self.named() else off)
+        policy = partial(CastPolicy, model, wants_fast_kernels=tuned_setting(self.learn, 'kernels'))
+        if not (self.mode and options.autocasts): return policy(None, casts=options.casts, off=off)
+        if self.has_fallen_back() or '' in self.trying: return policy(None, off=[*off, TF32])
+        return policy(self.mode, self.kept(), options.autocast_kwargs, off=[*off, TF32] if self.named() else off)
 
     # Whether the verdict holds
 
