@@ -16,7 +16,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.basics import patch
 from fastcore.meta import delegates
-from .cast.layout import contiguous, has_channels_last_weights, is_view_error, layout_modules, matching_gradients, use_channels_last
+from .cast.layout import channels_last_means, contiguous, has_channels_last_weights, is_view_error, layout_modules, use_channels_last
 from .optim.strides import match_state
 from .precision import MixedPrecision, present_options, set_precision
 from .train import messages
@@ -102,7 +102,7 @@ class ChannelsLast(Plugin, fastai_layout.ChannelsLast):
     def _inside_backward(self, run:Callable) -> None:
         with Undo() as undo:
             self._install(undo)  # Checkpointing runs the forward pass again.
-            if self._in_use and model_device(self.learn.model).type == 'cpu': matching_gradients.on(undo)
+            if self._in_use and model_device(self.learn.model).type == 'cpu': channels_last_means.on(undo)
             run()
 
     # What the loop, the check and `amp_ctx` call

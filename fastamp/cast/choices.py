@@ -7,36 +7,33 @@ __all__ = ['FP32', 'is_channels_last', 'Row', 'Table', 'has_one_window', 'patche
 
 # %% ../../nbs/api/cast/03_choices.ipynb #5bbd0d80
 import math
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 from . import ways
 from .ways import Conv
 
-# %% ../../nbs/api/cast/03_choices.ipynb #e0af669d
-def is_channels_last(t:Tensor) -> bool:
-    "Whether `t`, as the input or the weight, makes torch give a convolution a channels-last result"
-    _, channels, rows, columns = t.stride()
-    return channels == 1 and columns >= t.shape[1] and rows > 1
-
-def _conv_of(x:Tensor, weight:Tensor, stride:list, padding:list, dilation:list, transposed:bool, extra:list, groups:int) -> Conv|None:
-    "The shape of the convolution with these arguments, unless it is of a kind that no way computes"
-    if transposed or not (x.is_cpu and weight.is_cpu and x.ndim == weight.ndim == 4 and x.layout is weight.layout is torch.strided): return None
-    (items, inputs, *size), (outputs, inputs_of_group, *kernel) = x.shape, weight.shape
-    if max(dilation) != 1 or weight.dtype is not x.dtype or inputs != inputs_of_group*groups: return None
-    def pair(option:list) -> tuple[int, int]: return option[0], option[-1]
-    return Conv(items, inputs, outputs, (*size,), (*kernel,), pair(stride), pair(padding), groups, is_channels_last(x) or is_channels_last(weight))
+# %% ../../nbs/api/cast/03_choices.ipynb #68127f87
+def is_channels_last(shape:Sequence[int], strides:Sequence[int]) -> bool:
+    "Whether such an input or weight makes torch give a convolution a channels-last result"
+    return strides[1] == 1 and strides[3] >= shape[1] and strides[2] > 1
 
 def _is_valid(conv:Conv) -> bool:
     "If not, torch has an error for it, or the result is empty"
     return min(conv.items, conv.inputs, conv.outputs, *conv.size, *conv.kernel, *conv.stride) > 0 and min(conv.padding) >= 0 and min(conv.output_size) > 0
 
-def _run(way:Callable, *args:Any) -> Tensor:
-    with torch._C._DisableAutocast(): return way(*args)  # A backward pass may run inside autocast, which would round the products.
+@lru_cache(1024)
+def _conv_of(shape:tuple, strides:tuple, weight_shape:tuple, weight_strides:tuple, stride:tuple, padding:tuple, dilation:tuple, groups:int) -> Conv|None:
+    "The convolution of such an input and weight, unless it is of a kind that no way computes"
+    if len(shape) != 4 or len(weight_shape) != 4 or set(dilation) != {1} or shape[1] != weight_shape[1]*groups: return None
+    is_last = is_channels_last(shape, strides) or is_channels_last(weight_shape, weight_strides)
+    stride, padding = (stride[0], stride[-1]), (padding[0], padding[-1])
+    conv = Conv(shape[0], shape[1], weight_shape[0], shape[2:], weight_shape[2:], stride, padding, groups, is_last)
+    return conv if _is_valid(conv) else None
 
-# %% ../../nbs/api/cast/03_choices.ipynb #b86bcc46
+# %% ../../nbs/api/cast/03_choices.ipynb #1a39908e
 class Row(NamedTuple):
     part: Literal['result', 'input', 'weight']  # The last two stand for their gradients.
     way: Callable
@@ -50,27 +47,31 @@ class Table:
 
     def _choose(self, conv:Conv|None) -> dict[str, Callable]:
         "The way for each part that has one"
-        if conv is None or not _is_valid(conv): return {}
-        return {row.part: row.way for row in reversed(self.rows) if row.applies(conv)}
+        return {row.part: partial(_outside_autocast, row.way, conv) for row in reversed(self.rows) if conv and row.applies(conv)}
+
+    def _ways(self, x:Tensor, weight:Tensor, stride:list, padding:list, dilation:list, transposed:bool, extra:list, groups:int) -> dict[str, Callable]:
+        if transposed or not (x.is_cpu and weight.is_cpu and x.dtype is weight.dtype in self.dtypes and x.layout is weight.layout is torch.strided): return {}
+        return self.choose(_conv_of(x.shape, x.stride(), weight.shape, weight.stride(), tuple(stride), tuple(padding), tuple(dilation), groups))
 
     def convolution(self, below:Callable, x:Tensor, weight:Tensor, bias:Tensor|None, *options:Any) -> Tensor:
-        conv = _conv_of(x, weight, *options) if x.dtype in self.dtypes else None
-        way = self.choose(conv).get('result')
-        if way and (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], x.dtype)): return _run(way, conv, x, weight, bias)
+        way = self._ways(x, weight, *options).get('result')
+        if way and (bias is None or (bias.shape, bias.dtype) == (weight.shape[:1], x.dtype)): return way(x, weight, bias)
         return below(x, weight, bias, *options)
 
     def convolution_backward(self, below:Callable, grad:Tensor, x:Tensor, weight:Tensor, *args:Any) -> tuple:
         bias_size, *options, (wants_input, wants_weight, wants_bias) = args
-        conv = _conv_of(x, weight, *options) if x.dtype in self.dtypes else None
-        chosen = self.choose(conv)
+        chosen = self._ways(x, weight, *options)
         to_input, to_weight = wants_input and chosen.get('input'), wants_weight and chosen.get('weight')
         if not (to_input or to_weight): return below(grad, x, weight, *args)
         for_input = for_weight = None
         left = [wants_input and not to_input, wants_weight and not to_weight, False]
         if any(left): for_input, for_weight, _ = below(grad, x, weight, bias_size, *options, left)
-        if to_input: for_input = _run(to_input, conv, grad, x, weight)
-        if to_weight: for_weight = _run(to_weight, conv, grad, x, weight)
+        if to_input: for_input = to_input(grad, x, weight)
+        if to_weight: for_weight = to_weight(grad, x, weight)
         return for_input, for_weight, grad.sum((0, 2, 3)) if wants_bias else None
+
+def _outside_autocast(way:Callable, *args:Any) -> Tensor:
+    with torch._C._DisableAutocast(): return way(*args)  # A backward pass may run inside autocast, which would round the products.
 
 # %% ../../nbs/api/cast/03_choices.ipynb #8f558079
 def _is_small_pointwise(conv:Conv) -> bool: return conv.is_pointwise and conv.positions <= (4096 if conv.is_last else 256)

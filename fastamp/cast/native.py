@@ -68,7 +68,7 @@ def _is_ours(x:Tensor, weight:Tensor) -> bool: return is_16bit(x) and x.is_cpu a
 def _convolution(below:Callable, x:Tensor, weight:Tensor, bias:Tensor|None, *options:Any) -> Tensor:
     if not (_is_ours(x, weight) and _is_unsound(x, weight, *options)): return NATIVE.convolution(below, x, weight, bias, *options)
     y = in_fp32('convolution', below, *_contiguous(x, weight), bias, *options)  # With one channel, the channels-last fp32 kernel is wrong too.
-    is_last = x.ndim == 4 and (is_channels_last(x) or is_channels_last(weight))
+    is_last = x.ndim == 4 and any(is_channels_last(t.shape, t.stride()) for t in (x, weight))
     return y.contiguous(memory_format=torch.channels_last) if is_last else y
 
 def _sound_backward(below:Callable, grad:Tensor, x:Tensor, weight:Tensor, *args:Any) -> tuple:

@@ -40,17 +40,17 @@ class Conv(NamedTuple):
     @property
     def layout(self) -> torch.memory_format: return torch.channels_last if self.is_last else torch.contiguous_format
 
-# %% ../../nbs/api/cast/02_ways.ipynb #59c457a5
-def _pixels(t:Tensor) -> Tensor: return t.permute(0, 2, 3, 1).reshape(-1, t.shape[1])
-
-def _images(conv:Conv, pixels:Tensor) -> Tensor:
-    return pixels.view(conv.items, *conv.size, -1).permute(0, 3, 1, 2).contiguous(memory_format=conv.layout)
+# %% ../../nbs/api/cast/02_ways.ipynb #121ec4af
+def _pixels(t:Tensor) -> Tensor: return t.permute(0, 2, 3, 1).contiguous()
+def _images(conv:Conv, pixels:Tensor) -> Tensor: return pixels.permute(0, 3, 1, 2).contiguous(memory_format=conv.layout)
 
 def result_by_pixels(conv:Conv, x:Tensor, weight:Tensor, bias:Tensor|None) -> Tensor:
     return _images(conv, F.linear(_pixels(x), weight.flatten(1), bias))
 
-def input_by_pixels(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor: return _images(conv, _pixels(grad).mm(weight.flatten(1)))
-def weight_by_pixels(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor: return _pixels(grad).t().mm(_pixels(x)).view(weight.shape)
+def input_by_pixels(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor: return _images(conv, _pixels(grad).matmul(weight.flatten(1)))
+
+def weight_by_pixels(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor:
+    return _pixels(grad).view(-1, conv.outputs).t().mm(_pixels(x).view(-1, conv.inputs)).view(weight.shape)
 
 # %% ../../nbs/api/cast/02_ways.ipynb #0e48b2b8
 def _overlap(conv:Conv, x:Tensor, weight:Tensor) -> tuple[Tensor, Tensor]:

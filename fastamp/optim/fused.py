@@ -94,15 +94,18 @@ def step_together(opt:Optimizer, recipe:Recipe|None, pairs:list[tuple[Any, dict]
     alike: dict[tuple, tuple[list, list, list]] = defaultdict(lambda: ([], [], []))
     if 'dampening' in hyper: recipe = None
     for p, state in pairs:
-        if recipe and (p.is_cuda or p.is_cpu or p.is_xpu or p.is_mps) and _lined_up(p, grad := p.grad, state, recipe.averages):
-            data, grads, states = alike[p.device, state.get('step'), weight_decay_of(opt, state, hyper)]
-            data.append(p.data); grads.append(p.grad.data if grad.requires_grad else p.grad); states.append(state)
+        if recipe and (p.is_cuda or p.is_cpu or p.is_xpu or p.is_mps) and _lined_up(p, p.grad, state, recipe.averages):
+            data, grads, states = alike[p.device, state.get('step'), state.get('do_wd', True)]
+            grad = p.grad
+            data.append(p.data)
+            grads.append(grad.data if grad.requires_grad else grad)
+            states.append(state)
         else:
             for cb in opt.cbs:
                 if isinstance(new := cb(p, **{**state, **hyper}), dict): state.update(new)
-    for (_, _, decay), lists in alike.items():
+    for data, grads, states in alike.values():
         assert recipe
-        recipe.kernel(opt, *lists, hyper, *decay)
+        recipe.kernel(opt, data, grads, states, hyper, *weight_decay_of(opt, states[0], hyper))
 
 def fused_step(opt:Optimizer, recipe:Recipe, closure:Any=None) -> None:
     "Do what `opt.step(closure)` does"

@@ -18,6 +18,7 @@ from fastcore.basics import patch
 from ..utils.display import Table, in_units, mute_warnings, warn
 from ..utils.hardware import kernels, out_of_memory
 from ..utils.modes import AMPMode
+from ..utils.memory import free_bytes
 from ..utils.ranks import Ranks
 from ..utils.undo import Undo, tidy
 from ..train.dryrun import DryRun, all_params, free_batch, play_batch
@@ -72,9 +73,7 @@ def in_bytes(budget:Any) -> float:
 def _free_share(learn:Learner, device:torch.device, fraction:float) -> float:
     if device.type not in ('cuda', 'xpu'):
         raise ValueError("Without a GPU, give `bs_find` a budget, such as `max_memory='4GB'`. Running out of memory here would kill the process.")
-    backend = torch.get_device_module(device)
-    backend.empty_cache()
-    return fraction*backend.mem_get_info(device)[0] + sum(held(learn, device))
+    return fraction*free_bytes(device) + sum(held(learn, device))
 
 # %% ../../nbs/api/tools/07_batchsize.ipynb #120b45bf
 class _Meter:

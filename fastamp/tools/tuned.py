@@ -15,8 +15,10 @@ from torch import nn
 from fastai.learner import Learner
 from ..cast.tf32 import set_tf32
 from ..utils.display import one_line, warn
+from ..utils.heap import keep_freed_memory
 from ..utils.modules import unwrap
 from ..utils.undo import Undo
+from ..train.dryrun import fit_device
 from ..train.loop import BatchGuard, sync_guard
 from ..train.plugin import PRECISIONS, Plugin, inactive_precisions
 from ..train.state import state_of
@@ -65,6 +67,11 @@ class Tuned(Plugin):
         sync_guard(learn, needed=True)
         if self.tf32 or self.kernels: state_of(learn).check_soon()
     def _removed(self, learn:Learner) -> None: sync_guard(learn, needed=False)
+
+    def _around_fit(self, run:Callable) -> None:
+        with Undo() as undo:
+            if fit_device(self.learn).type == 'cpu': keep_freed_memory(undo)
+            run()
 
     def _around_train(self, run:Callable) -> None:
         with Undo() as undo:
