@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from . import ways
-from .choices import FP32, Row, Table, has_one_window, is_channels_last, lacks_depthwise_kernel, patches_are_within
+from .choices import FP32, Row, Table, has_one_tap, is_channels_last, lacks_depthwise_kernel, patches_are_within
 from .kernels import ATTENTION, in_fp32
 from .switch import Switch, at_backend
 from .ways import Conv
@@ -52,9 +52,9 @@ NATIVE = Table((torch.bfloat16, torch.float16), [
     Row('result', ways.result_by_pixels,  _is_small_pointwise),
     Row('input',  ways.input_by_pixels,   _is_small_pointwise),
     Row('weight', ways.weight_by_pixels,  _is_small_pointwise),
-    Row('result', ways.result_by_window,  has_one_window),
-    Row('input',  ways.input_by_window,   has_one_window),
-    Row('weight', ways.weight_by_window,  has_one_window),
+    Row('result', ways.result_by_tap,     has_one_tap),
+    Row('input',  ways.input_by_tap,      has_one_tap),
+    Row('weight', ways.weight_by_tap,     has_one_tap),
     Row('weight', ways.weight_by_patches, lambda conv: patches_are_within(2, conv)),
     Row('weight', ways.weight_by_pairs,   _is_small_depthwise),
     Row('weight', partial(_widened, 1),   _lacks_weight_kernel),

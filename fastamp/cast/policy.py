@@ -16,7 +16,7 @@ from torch import nn
 from fastai.losses import BaseLoss
 from .fast import fast
 from .fp32 import SafeBCE, autocast_to_bf16, has_16bit_weights, run_in_fp32
-from .kernels import guarded, widened
+from .kernels import guarded, guarded_layer_norm, widened
 from .native import chosen
 from .tf32 import forbid_tf32
 from ..utils.classes import is_fastais
@@ -90,9 +90,11 @@ class CastPolicy:
     def switch_kernels(self, undo:Undo) -> None:
         "Use fastamp's kernels until `undo` closes"
         guarded.on(undo)
+        if self.device.type != 'cpu': return
         if self.has_fast_kernels: fast.on(undo)
         if KERNELS in self.off: fast.off(undo)
-        if self.mode and self.device.type == 'cpu': (widened if self.kernels == 'widened' else chosen).on(undo)
+        if self.mode or not self.casts: guarded_layer_norm.on(undo)
+        if self.mode: (widened if self.kernels == 'widened' else chosen).on(undo)
 
     def install(self, undo:Undo) -> None:
         "Put the kernels and fp32 modules in place until `undo` closes. Backward needs them too, since checkpointing reruns forward."
