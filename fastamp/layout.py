@@ -160,7 +160,7 @@ def to_contiguous(self:Learner,
     to_fp32:bool=False # Stop using mixed precision too
 ) -> Learner:
     "Go back to the default layout"
-    if has_channels_last_weights(self.model):  # As fastai's own callback leaves them
+    if has_channels_last_weights(self.model.parameters()):  # As fastai's own callback leaves them
         self.model.to(memory_format=torch.contiguous_format)
         match_state(self.opt)
     return set_layout_cb(self.to_fp32() if to_fp32 else self, False)

@@ -18,7 +18,8 @@ from .ways import Conv
 # %% ../../nbs/api/cast/03_choices.ipynb #68127f87
 def is_channels_last(shape:Sequence[int], strides:Sequence[int]) -> bool:
     "Whether such an input or weight makes torch give a convolution a channels-last result"
-    return strides[1] == 1 and strides[3] >= shape[1] and strides[2] > 1
+    t = torch.empty_strided(shape, strides, device='meta')
+    return t.to(memory_format=torch.channels_last) is t  # Where a size is 1, `is_contiguous` would say yes to both layouts.
 
 def _is_valid(conv:Conv) -> bool:
     "If not, torch has an error for it, or the result is empty"
@@ -27,10 +28,13 @@ def _is_valid(conv:Conv) -> bool:
 @lru_cache(1024)
 def _conv_of(shape:tuple, strides:tuple, weight_shape:tuple, weight_strides:tuple, stride:tuple, padding:tuple, dilation:tuple, groups:int) -> Conv|None:
     "The convolution of such an input and weight, unless it is of a kind that no way computes"
-    if len(shape) != 4 or len(weight_shape) != 4 or set(dilation) != {1} or shape[1] != weight_shape[1]*groups: return None
-    is_last = is_channels_last(shape, strides) or is_channels_last(weight_shape, weight_strides)
-    stride, padding = (stride[0], stride[-1]), (padding[0], padding[-1])
-    conv = Conv(shape[0], shape[1], weight_shape[0], shape[2:], weight_shape[2:], stride, padding, groups, is_last)
+    if len(shape) not in (3, 4) or len(weight_shape) != len(shape) or set(dilation) != {1} or shape[1] != weight_shape[1]*groups: return None
+    (items, inputs, *size), (outputs, _, *kernel) = shape, weight_shape
+    if max(len(stride), len(padding), len(dilation)) > len(size): return None
+    if len(size) == 1: conv = Conv(items, inputs, outputs, (*size, 1), (*kernel, 1), (stride[0], 1), (padding[0], 0), groups, is_last=False)
+    else:
+        is_last = is_channels_last(shape, strides) or is_channels_last(weight_shape, weight_strides)
+        conv = Conv(items, inputs, outputs, (*size,), (*kernel,), (stride[0], stride[-1]), (padding[0], padding[-1]), groups, is_last)
     return conv if _is_valid(conv) else None
 
 # %% ../../nbs/api/cast/03_choices.ipynb #1a39908e
@@ -47,7 +51,7 @@ class Table:
 
     def _choose(self, conv:Conv|None) -> dict[str, Callable]:
         "The way for each part that has one"
-        return {row.part: partial(_outside_autocast, row.way, conv) for row in reversed(self.rows) if conv and row.applies(conv)}
+        return {row.part: partial(_run, row.way, conv) for row in reversed(self.rows) if conv and row.applies(conv)}
 
     def _ways(self, x:Tensor, weight:Tensor, stride:list, padding:list, dilation:list, transposed:bool, extra:list, groups:int) -> dict[str, Callable]:
         if transposed or not (x.is_cpu and weight.is_cpu and x.dtype is weight.dtype in self.dtypes and x.layout is weight.layout is torch.strided): return {}
@@ -68,13 +72,16 @@ class Table:
         if any(left): for_input, for_weight, _ = below(grad, x, weight, bias_size, *options, left)
         if to_input: for_input = to_input(grad, x, weight)
         if to_weight: for_weight = to_weight(grad, x, weight)
-        return for_input, for_weight, grad.sum((0, 2, 3)) if wants_bias else None
+        return for_input, for_weight, grad.sum((0, *range(2, grad.ndim))) if wants_bias else None
 
-def _outside_autocast(way:Callable, *args:Any) -> Tensor:
-    with torch._C._DisableAutocast(): return way(*args)  # A backward pass may run inside autocast, which would round the products.
+def _run(way:Callable, conv:Conv, *tensors:Any) -> Tensor:
+    if tensors[0].ndim == 3: return _run(way, conv, *(t[..., None] if t is not None and t.ndim == 3 else t for t in tensors)).squeeze(3)
+    with torch._C._DisableAutocast(): return way(conv, *tensors)  # A backward pass may run inside autocast, which would round the products.
 
 # %% ../../nbs/api/cast/03_choices.ipynb #8f558079
 def _is_small_pointwise(conv:Conv) -> bool: return conv.is_pointwise and conv.positions <= (4096 if conv.is_last else 256)
+
+def _has_large_items(conv:Conv) -> bool: return conv.is_pointwise and not conv.is_last and math.prod(conv.size) >= 64
 
 def has_one_tap(conv:Conv) -> bool:
     return conv.groups == 1 and conv.size == conv.output_size == (1, 1) and all(pad < kernel for pad, kernel in zip(conv.padding, conv.kernel))
@@ -85,7 +92,7 @@ def patches_are_within(times:float, conv:Conv) -> bool:
 
 def lacks_depthwise_kernel(conv:Conv) -> bool:
     "Whether oneDNN has no fast kernel for this depthwise layer's weight gradient"
-    return conv.is_depthwise and conv.kernel[1] > min(3, conv.size[1])
+    return conv.is_depthwise and (conv.kernel[1] > min(3, conv.size[1]) or conv.size[1] == 1 and conv.kernel[0] > 3)
 
 def _has_few_pairs(conv:Conv) -> bool: return lacks_depthwise_kernel(conv) and math.prod((*conv.size, *conv.output_size)) <= 36*36
 
@@ -96,6 +103,9 @@ def _gains_from_strips(conv:Conv) -> bool:
     return has_strip_kernel and lacks_depthwise_kernel(conv) and has_slow_kernel
 
 FP32 = Table((torch.float32,), [
+    Row('result', ways.result_by_items,   _has_large_items),
+    Row('input',  ways.input_by_items,    _has_large_items),
+    Row('weight', ways.weight_by_items,   _has_large_items),
     Row('result', ways.result_by_pixels,  _is_small_pointwise),
     Row('input',  ways.input_by_pixels,   _is_small_pointwise),
     Row('weight', ways.weight_by_pixels,  _is_small_pointwise),

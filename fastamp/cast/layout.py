@@ -7,7 +7,7 @@ __all__ = ['channels_last_means', 'contiguous', 'is_view_error', 'has_channels_l
            'use_channels_last']
 
 # %% ../../nbs/api/cast/08_layout.ipynb #3c85cec3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 import torch
@@ -41,9 +41,9 @@ def is_view_error(e:BaseException) -> bool:
     "Whether `e` says that `.view` cannot take a tensor's strides, in eager or in compiled code"
     return 'view size is not compatible' in str(e) or 'Cannot view a tensor' in str(e)
 
-def has_channels_last_weights(model:nn.Module) -> bool:
+def has_channels_last_weights(weights:Iterable[Tensor]) -> bool:
     "Whether the user, or fastai's own callback, has reordered the weights"
-    return any(p.is_contiguous(memory_format=_FORMATS[p.ndim]) and not p.is_contiguous() for p in filter(_has_layouts, model.parameters()))
+    return any(p.is_contiguous(memory_format=_FORMATS[p.ndim]) and not p.is_contiguous() for p in filter(_has_layouts, weights))
 
 # %% ../../nbs/api/cast/08_layout.ipynb #0f0b1c59
 def _reordered(x:Tensor) -> Tensor:
@@ -54,9 +54,10 @@ def _reordered(x:Tensor) -> Tensor:
 def _convolve(convolve:Any, x:Tensor, weight:Tensor, bias:Tensor|None) -> Tensor:
     "`convolve(x, weight, bias)`, with a channels-last result"
     if x.ndim != weight.ndim or not _has_layouts(x): return convolve(x, weight, bias)  # One image may come with no batch around it.
-    layout, device_type = _FORMATS[x.ndim], x.device.type
+    layout = _FORMATS[x.ndim]
     if weight.is_contiguous(memory_format=layout): return convolve(x.to(memory_format=layout), weight, bias)
     if x.is_cpu and weight.numel() > x.numel(): return _channels_last(convolve(x if x.is_contiguous() else _reordered(x), weight, bias))
+    device_type = x.device.type
     casts = torch.is_autocast_enabled(device_type) and weight.dtype is not torch.float64
     if type(weight) in (Tensor, nn.Parameter) and casts:  # `lean` holds a 16-bit weight of its own.
         weight = weight.to(torch.get_autocast_dtype(device_type), memory_format=layout)

@@ -71,13 +71,13 @@ def recipe_of(opt:Any) -> Recipe|None:
 def _lined_up(p:Tensor, grad:Tensor, state:dict, averages:tuple[str, ...]) -> bool:
     "Can a fused kernel take `p`? It walks memory, so the gradient and the state must be laid out as `p` is."
     if type(p) is not nn.Parameter or p.dtype is not torch.float32 or grad.layout is not torch.strided: return False
-    if not is_dense(p): return False
-    stride, device = p.stride(), p.device
-    both_contiguous = p.is_contiguous() and grad.is_contiguous()  # Their strides may still differ where a size is 1.
-    if not both_contiguous: p.grad = like(grad, p)
+    if not (p.is_contiguous() and grad.is_contiguous()):  # If both are, their strides may still differ where a size is 1.
+        if not is_dense(p): return False
+        p.grad = like(grad, p)
+    shape, stride, device = p.shape, p.stride(), p.device
     for k in averages:
         if (t := state.get(k)) is None: state[k] = torch.zeros_like(p.data)
-        elif t.shape != p.shape: return False
+        elif t.shape != shape: return False
         elif t.stride() != stride or t.dtype is not torch.float32 or t.device != device: state[k] = torch.empty_like(p.data).copy_(t)
     return True
 

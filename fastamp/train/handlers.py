@@ -32,7 +32,7 @@ def users_handle(learn:Learner, *events:str) -> bool:
     "Whether a user's code runs at any of these events. Every callback inherits a handler that the learner or the model has."
     cbs = learn.cbs.items
     if any(is_users(type(cb).__call__) for cb in cbs): return True
-    return any(user_handlers(owner, *events) for owner in (learn, learn.model, *cbs))
+    return any(user_handlers(owner, *events) for owner in (*cbs, learn, learn.model))
 
 @lru_cache(256)
 def _may_reach_the_loss(code:CodeType|None) -> bool:

@@ -55,12 +55,12 @@ def share_loss(learn:Learner, loss:Tensor, value:float, undo:Undo) -> None:
 # %% ../../nbs/api/train/15_log.ipynb #2ebe5f74
 _DTYPE_NAMES = {torch.float32: 'fp32', torch.bfloat16: 'bf16', torch.float16: 'fp16'}
 
-def _dtype_name(t:Tensor) -> str: return _DTYPE_NAMES.get(t.dtype, str(t.dtype).removeprefix('torch.'))
+def _dtype_name(t:Tensor) -> str: return _DTYPE_NAMES.get(t.dtype) or str(t.dtype).removeprefix('torch.')
 def _largest_first(sizes:Counter) -> str|None: return ', '.join(name for name, _ in sizes.most_common()) or None
 
-def _weight_formats(model:Any) -> str|None:
+def _weight_formats(weights:list[Tensor]) -> str|None:
     sizes = Counter[str]()
-    for p in filter(holds_state, model.parameters()):
+    for p in filter(holds_state, weights):
         form = form_of(p)
         name = _dtype_name(form.stored if form else p)
         sizes[f'{name} with a remainder' if isinstance(form, Split) else name] += p.numel()
@@ -83,10 +83,10 @@ def describe_check(checked:Checked|None) -> Any:
 
 def describe_run(learn:Learner, policy:CastPolicy, checked:Checked|None=None, lean:Sequence[str]=()) -> Ran:
     "How the learner's steps are running"
-    layout = layout_of(learn)
-    is_last = layout and layout._in_use or has_channels_last_weights(learn.model)
+    layout, weights = layout_of(learn), [*learn.model.parameters()]
+    is_last = layout and layout._in_use or has_channels_last_weights(weights)
     return Ran(mode=str(policy.mode or 'fp32'), device=device_name(policy.device), layout='channels_last' if is_last else 'contiguous',
                kernels=policy.kernels, keep_fp32=dict(policy.keep_fp32), lean=[*lean],
                spared=checked['spared'] if checked and 'activations' in lean else {},
-               weights=_weight_formats(learn.model), optimizer=_optimizer_formats(learn.opt),
+               weights=_weight_formats(weights), optimizer=_optimizer_formats(learn.opt),
                versions=[VERSION, str(torch.__version__), fastai.__version__]) | describe_check(checked)

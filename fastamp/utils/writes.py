@@ -89,7 +89,7 @@ def _call_watched(cls:type, func:Callable, types:Any, args:tuple=(), kwargs:dict
         with torch._C.DisableTorchFunction(): return func(*args, **kwargs)  # Dynamo would go round and round between this and a mode.
     if func in _READS_NO_VALUES:
         with torch._C.DisableTorchFunctionSubclass(): return func(*args, **kwargs)
-    watched = [t for t in tensors_of((args, kwargs)) if id(t) in _watches]
+    watched = [t for t in tensors_of((*args, *kwargs.values())) if id(t) in _watches]
     if not watched: return Tensor.__torch_function__(func, (), args, kwargs)
     watches = [_watches[id(t)] for t in watched]
     with Undo() as undo:
