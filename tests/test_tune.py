@@ -5,6 +5,8 @@ import pytest
 from helpers import *
 from sick import *
 
+from fastamp.cast.fast import fast
+from fastamp.lean.memory import lean_parts
 from fastamp.tools.tuned import Tuned
 
 
@@ -24,10 +26,10 @@ def posed_clock(monkeypatch):
     monkeypatch.setattr(fastamp.tools.fast, 'play_batch', lambda *args: (time.sleep(.03), play(*args)))
 
 
-def slow_unless(learn, fast):
-    "Make the first layer slow unless `fast(dtype, channels_last)`"
+def slow_unless(learn, is_fast):
+    "Make the first layer slow unless `is_fast(dtype, channels_last)`"
     def hook(m, x, y):
-        if not fast(y.dtype, not y.is_contiguous()): time.sleep(.02)
+        if not is_fast(y.dtype, not y.is_contiguous()): time.sleep(.02)
     learn.model[0].register_forward_hook(hook)
     return learn
 
@@ -133,7 +135,7 @@ def test_a_search_on_the_real_clock(device, capsys, monkeypatch):
     assert learn.final_record[0] < before and ('TF32' in capsys.readouterr().out) == (device == 'cuda' and torch.cuda.get_device_capability() >= (8, 0))
 
 
-@pytest.mark.parametrize('bad', [dict(amp_mode='fp8'), dict(budget=0), dict(channels_last='yes'), dict(compile='fast'), dict(tf32='no')])
+@pytest.mark.parametrize('bad', [dict(amp_mode='fp8'), dict(budget=0), dict(channels_last='yes'), dict(compile='fast'), dict(tf32='no'), dict(kernels='yes')])
 def test_bad_input(bad):
     learn = make().to_bf16()
     with no_trace(learn), pytest.raises(ValueError, match=str(next(iter(bad.values())))): learn.to_fast(**bad)
@@ -141,7 +143,7 @@ def test_bad_input(bad):
 
 def test_a_given_mode_is_timed_with_its_repair_and_on_a_good_batch(capsys):
     learn = spoil(loud(model=cnn, gain=1e6), 0)
-    with pytest.warns(UserWarning, match='now keeps `0`'): learn.to_fast('fp16')
+    with pytest.warns(UserWarning, match='now keeps `0`'): learn.to_fast('fp16', kernels=True)
     assert capsys.readouterr().out.count('1 module in fp32') == 2
 
 
@@ -154,3 +156,35 @@ def test_the_table_has_speed_ups_memory_and_noise(capsys):
     assert {name: (row[0], row[2]) for name, row in rows.items()} == {
         'as it was': (1, ''), 'fp32': (1.97, 'chosen'), 'bf16': (2, 'within noise of the choice'), 'fp16': (1, '')}
     assert rows['as it was'][1] == rows['fp16'][1] != rows['fp32'][1]
+
+
+@pytest.mark.parametrize('ours_cost, expected', [(0, True), (.01, False)])
+def test_our_kernels_stay_unless_torchs_are_faster(ours_cost, expected, capsys):
+    learn = make(cnn)
+    learn.model[0].register_forward_hook(lambda m, x, y: time.sleep(ours_cost*getattr(fast.thread, 'is_on', False)))
+    assert learn.to_fast('fp32').tuned.kernels is expected
+    out = capsys.readouterr().out
+    assert "fp32, torch's kernels" in out and out.count('chosen') == 1
+    assert eval(re.search(r'learn\.to_fast\(.*\)', out)[0], dict(learn=make(cnn))).tuned.kernels is expected
+
+
+OPTIONS = dict(lean=['weights', 'optimizer'], keep_fp32=[nn.BatchNorm2d, '5'], check='raise', log=True, init_scale=256)
+
+@pytest.mark.parametrize('options', [dict(lean=True), OPTIONS], ids=['lean', 'many'])
+@pytest.mark.parametrize('given_to_it', [False, True])
+def test_the_printed_call_repeats_the_whole_set_up(options, given_to_it, capsys):
+    learn = make(cnn).to_fast(budget=3, **options) if given_to_it else make(cnn).to_fp16(**options).to_fast(budget=3)
+    out = capsys.readouterr().out
+    other = eval(re.search(r'learn\.to_fast\(.*\)', out)[0], dict(learn=make(cnn)))
+    assert '  fp32' not in out and len(learn.cbs) == len(other.cbs)
+    for one in learn, other:
+        one.fit(1)
+        assert one.amp_report().lean == list(lean_parts(options['lean'])) and one.mixed_precision.check == options.get('check', True)
+    assert_same(state(other), state(learn))
+
+
+@pytest.mark.parametrize('error, bad, says', [(TypeError, dict(budgte=3), 'Did you mean `budget`'), (TypeError, dict(amp_mode='fp32', lean=True), '16-bit `amp_mode`'),
+                                              (ValueError, dict(keep_fp32='none'), 'matches no module'), (ValueError, dict(lean='all'), 'has no part')])
+def test_bad_options(error, bad, says):
+    learn = make().to_bf16()
+    with no_trace(learn), pytest.raises(error, match=says): learn.to_fast(**bad)

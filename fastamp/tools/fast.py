@@ -19,6 +19,7 @@ from fastai.torch_core import num_distrib, rank_distrib
 from fastcore.basics import patch
 from fastcore.meta import delegates
 from fastprogress.fastprogress import progress_bar
+from ..cast.fast import may_convolve
 from ..cast.layout import layout_modules
 from ..cast.tf32 import uses_tf32
 from ..check.verdict import Verdict
@@ -201,10 +202,16 @@ class Search:
         if self.bar is not None: self.bar.update(max(1, min(99, int(100*spent/self.budget))))
         return self.budget - spent
 
-    def best(self, setups:list[Setup], reserve:float=0., anchor:Setup|None=None) -> Setup|None:
-        "Race `setups`, leaving `reserve` seconds. Their times are put on the scale of `anchor`, which has raced before."
+    def best(self,
+        setups:list[Setup],
+        reserve:float=0., # The seconds to leave
+        anchor:Setup|None=None, # One that has raced before, on whose scale the times are put
+        spare:float=0. # Further seconds to leave, once each set-up has had a turn
+    ) -> Setup|None:
+        "The winner of a race among `setups`"
+        def has_time() -> bool: return self.left() > reserve + (spare if all(s.times or s.failure for s in setups) else 0)
         aside = [self.timer.as_it_was] if self.timer.as_it_was and not anchor else []
-        race(setups, self.timer.visit, lambda: self.left() > reserve, aside)
+        race(setups, self.timer.visit, has_time, aside)
         if not isinstance(best := winner(setups), Setup): return None
         base = anchor if anchor and anchor.times else best
         seconds = base.seconds or median(base.times)
@@ -249,8 +256,7 @@ class Search:
 
     def _best_uncompiled(self, setups:list[Setup], searches_kernels:bool, reserve:float) -> Setup:
         "Race `setups`, and then the winner against itself on torch's kernels, since ours were chosen on other CPUs"
-        for_kernels = (self.budget - reserve)/6 if searches_kernels else 0
-        best = self.best(setups, reserve + for_kernels)
+        best = self.best(setups, reserve, spare=(self.budget - reserve)/6 if searches_kernels else 0)
         if best is None: raise self.timer.errors[0] if self.timer.errors else ValueError(f"No set-up can run: {setups[0].failure}.")
         if not searches_kernels or self.left() < reserve + 8*best.seconds: return best
         setups.append(best.variant(kernels=False))
@@ -341,16 +347,16 @@ def to_fast(self:Learner,
         with Undo() as undo: fixed_shapes = device.type == 'cuda' and survey(DryRun(self, undo), 1).fixed_shapes
         return _apply(self, setup, tuned_cb(setup, device, fixed_shapes), options)
     if num_distrib() > ranks.size: raise RuntimeError("Call `to_fast` inside `with learn.distrib_ctx():`, so that all ranks make the same choice.")
-    verbose = verbose and not rank_distrib()
+    verbose, first_race = verbose and not rank_distrib(), len(setups)
     with Undo() as undo:
         mute_warnings(undo.append)
         dry = DryRun(self, undo, steps=True)
         as_it_was = present_setup(self) if ranks.any(verbose) else None
         if kwargs: undo.enter(self.added_cbs, [precision])  # The search reads its options from the learner.
         search = Search(dry, ranks, budget, amp_mode is not None, as_it_was, verbose)
-        best, notes = search.run(setups, compile, searches_kernels=kernels is None and device.type == 'cpu' and bool(layout_modules(self.model)))
+        best, notes = search.run(setups, compile, searches_kernels=kernels is None and device.type == 'cpu' and may_convolve(self.model))
     if verbose: results(search, setups, best, notes, as_typed(precision, self)).show()
-    untried = sum(not (s.seconds or s.failure or s.compile) for s in setups)
-    if untried: warn(f"`to_fast` ran out of time with {untried} of {len(setups)} set-ups untried, so a faster one may exist. Raise `budget`.")
+    untried = sum(not (s.seconds or s.failure) for s in setups[:first_race])
+    if untried: warn(f"`to_fast` ran out of time with {untried} of {first_race} set-ups untried, so a faster one may exist. Raise `budget`.")
     if compile and not best.compile: warn(f"Compiling failed, so the model runs uncompiled. {setups[-1].failure}")
     return _apply(self, best, best.cbs[0], options, search.timer.verdicts[best.mode] if best.mode else None)

@@ -12,7 +12,7 @@ from functools import partial
 from traceback import clear_frames
 from typing import Any
 from torch import nn
-from ..cast.layout import layout_modules
+from ..cast.fast import may_convolve
 from ..cast.policy import CastPolicy
 from ..cast.tf32 import cudnn_uses_tf32, uses_tf32
 from ..check.recording import Recording
@@ -63,7 +63,7 @@ class Checker:
     def plan(self, ranks:Ranks, training:bool, is_opaque:bool) -> None:
         "See what has changed in the learner"
         learn, options = self.learn, self.repairs.options
-        self.may_convolve_fast = tuned_setting(learn, 'kernels') and bool(layout_modules(learn.model))
+        self.may_convolve_fast = tuned_setting(learn, 'kernels') and may_convolve(learn.model)
         is_tuned = layout_of(learn) or tuned_setting(learn, 'tf32') or self.may_convolve_fast
         self.enabled = bool(options.check and options.autocasts and (options.mode or is_tuned))
         self.training_ranks, self.is_opaque = ranks, is_opaque
