@@ -10,7 +10,7 @@ import fastai.callback.fp16 as theirs
 import torch
 from fastai.torch_core import default_device
 from sides import ByHand, Fastai, Lightning
-from workloads import workloads
+from workloads import held_out, workloads
 
 from fastamp.utils.memory import saved_bytes
 from fastamp.utils.display import Table
@@ -61,7 +61,8 @@ def measure(make_model, x, args):
     memory = {name: (None if side.compiled else saved_bytes(side.model, partial(side.steps, 1)), side.peak_bytes()) for name, side in sides.items()}
     fast = sides[FAST].learn
     report = fast.amp_report()
-    return dict(times=times, memory=memory, chosen=', '.join([report.amp_mode, report.layout] + ['compiled']*bool(fast.tuned.compile)))
+    torchs_kernels = [] if fast.tuned.kernels or x.is_cuda else ["torch's kernels"]
+    return dict(times=times, memory=memory, chosen=', '.join([report.amp_mode, report.layout] + ['compiled']*bool(fast.tuned.compile) + torchs_kernels))
 
 
 def tables(results):
@@ -87,10 +88,11 @@ def main():
     parser.add_argument('--only', nargs='+', metavar='WORKLOAD')
     parser.add_argument('--no-compile', action='store_true', help='leave out all that compiles, and shorten the search')
     parser.add_argument('--small', action='store_true', help="the CPU's workloads, on any device")
+    parser.add_argument('--held-out', action='store_true', help='other models, on which no kernel choice was tuned')
     parser.add_argument('--out', type=Path, help='also write the tables to this Markdown file')
     args, device, results = parser.parse_args(), default_device(), {}
     warnings.simplefilter('ignore')
-    loads = workloads(args.small or device.type == 'cpu')
+    loads = held_out() if args.held_out else workloads(args.small or device.type == 'cpu')
     if unknown := set(args.only or ()) - set(loads): parser.error(f"no workload {', '.join(unknown)}; there are {', '.join(loads)}")
     versions = ', '.join(f'{p} {version(p)}' for p in ('torch', 'fastai', 'lightning'))
     command = ' '.join(['benchmarks/run.py', *sys.argv[1:]])

@@ -1,4 +1,5 @@
 "The models and batches of the benchmark. A GPU gets larger ones."
+import timm
 import torch
 from torch import nn
 from torchvision.models import efficientnet_b0, mobilenet_v2, resnet18, resnet50
@@ -13,6 +14,19 @@ class Encoder(nn.Module):
 
 
 def mlp(a, b): return nn.Sequential(nn.Linear(784, a), nn.ReLU(), nn.Linear(a, b), nn.ReLU(), nn.Linear(b, 10))
+
+
+def held_out():
+    "CPU workloads that no kernel choice was tuned on"
+    def model(name, **options): return lambda: timm.create_model(name, num_classes=10, **options)
+    torch.manual_seed(0)
+    return {
+        'DenseNet-121': (model('densenet121'), torch.randn(8, 3, 64, 64)),
+        'RegNetY-400MF': (model('regnety_004'), torch.randn(16, 3, 96, 96)),
+        'SE-ResNeXt-26': (model('seresnext26d_32x4d'), torch.randn(4, 3, 128, 128)),
+        'GhostNet': (model('ghostnet_100'), torch.randn(8, 3, 224, 224)),
+        'MobileViT-XXS': (model('mobilevit_xxs'), torch.randn(8, 3, 128, 128)),
+        'Mixer-S': (model('mixer_s16_224', img_size=64, proj_drop_rate=.1), torch.randn(16, 3, 64, 64))}
 
 
 def workloads(small):

@@ -54,6 +54,11 @@ def test_any_convolution(kernels, n, channels, size, kernel, stride, padding, la
     assert_like_float64(kernels, *shapes, stride[:axes], padding[:axes], groups, layouts, wanted, has_bias)
 
 
+@pytest.mark.parametrize('layouts', [LAYOUTS, LAYOUTS[::-1]])
+def test_a_widened_batch_whose_halves_take_different_ways(layouts):
+    for wanted in (True, False), (True, True): assert_like_float64('widened', (3, 32, 48, 48), (32, 32, 1, 1), [1, 1], [0, 0], 1, layouts, wanted)
+
+
 LAYERS = [((2, 8, 9, 9), (12, 8, 1, 1), 1, 0, 1), ((3, 8, 1, 1), (12, 8, 3, 3), 1, 1, 1), ((2, 8, 4, 4), (32, 8, 3, 3), 2, 1, 1),
           ((2, 8, 4, 4), (8, 1, 5, 5), 1, 2, 8), ((2, 8, 14, 13), (8, 1, 7, 7), 1, 3, 8), ((2, 8, 14, 13), (8, 1, 3, 3), 2, 1, 8)]
 

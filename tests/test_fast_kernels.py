@@ -50,7 +50,7 @@ def wrong_way(part, monkeypatch):
     "Pose as a CPU on which one of our ways gives zeros"
     def zeros(conv, *tensors):
         if part != 'result': return torch.zeros_like(tensors[1 if part == 'input' else 2])
-        return torch.zeros(conv.items, conv.outputs, *conv.output_size)
+        return torch.zeros(conv.items, conv.out_channels, *conv.output_size)
     with monkeypatch.context() as patch:
         patch.setattr(FP32, 'rows', [Row(part, zeros, lambda conv: conv.is_depthwise), *FP32.rows])
         patch.setattr(FP32, 'choose', FP32._choose)
@@ -118,6 +118,13 @@ def test_another_thread_keeps_torchs_numbers():
     assert not torch.equal(found[0][0], mask()) and torch.equal(found[0][1], mask())
 
 
+def test_a_learner_inside_a_fast_fit_keeps_its_own_numbers():
+    def inner(): return fitted(make(Dropping).to_bf16())
+    found = []
+    fastest(make()).fit(1, cbs=at('after_batch', lambda o: found.append(inner()), batch=2))
+    assert_same(found, [inner()])
+
+
 @pytest.mark.parametrize('recomputes', ['reentrant', 'not reentrant'])
 def test_checkpointing_draws_the_same_mask_again(recomputes):
     assert_same(fitted(fastest(make(partial(Dropping, recomputes)))), fitted(fastest(make(Dropping))))
@@ -147,6 +154,15 @@ def test_gradients_keep_the_channels_last_layout():
     for layer in learn.model[:4]: layer.register_forward_hook(watch)
     learn.fit(1)
     assert len(layouts) >= 24 and all(layouts)
+
+
+def test_a_mean_in_the_loss_keeps_the_default_layout():
+    def loss(pred, y):
+        if pred.requires_grad: pred.register_hook(lambda grad: layouts.append(grad.is_contiguous()))
+        return pred.mean()
+    layouts = []
+    make(lambda: nn.Conv2d(3, 4, 1), shape=(3, 6, 6), loss=loss).to_channels_last(use_amp=False).fit(1)
+    assert layouts == [True]*6
 
 
 @pytest.mark.skipif(not has_default_malloc(), reason="it is about glibc's default `malloc`")

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 import torch
 from torch import Tensor
-from .choices import FP32
+from .choices import FP32, gives_channels_last
 from .switch import Switch, at_backend
 from ..utils.tensors import upcast
 
@@ -24,13 +24,15 @@ _16_BIT = torch.float16, torch.bfloat16
 
 def _in_halves(backward:Callable, grad:Tensor, x:Tensor, weight:Tensor, *args:Any) -> tuple:
     "A convolution's gradients from half the items at a time, since wide copies of large activations would set the step's peak"
-    for_input, weight, sums = torch.empty_like(x) if args[-1][0] else None, weight.float(), []
+    wants_input, *wants_others = args[-1]
+    layout = torch.channels_last if x.ndim == 4 and gives_channels_last(x, weight) else torch.preserve_format
+    for_input, weight, sums = torch.empty_like(x, memory_format=layout) if wants_input else None, weight.float(), []
     for i, (g, part) in enumerate(zip(grad.chunk(2), x.chunk(2))):
         wide, *others = backward(g.float(), part.float(), weight, *args)
         if for_input is not None: for_input.chunk(2)[i].copy_(wide)
         sums.append(others)
         del wide
-    return for_input, *(a if a is None else (a + b).to(grad.dtype) for a, b in zip(*sums))
+    return for_input, *((a + b).to(grad.dtype) if is_wanted else None for is_wanted, a, b in zip(wants_others, *sums))
 
 def in_fp32(name:str, below:Callable, first:Tensor, *args:Any, **kwargs:Any) -> Any:
     dtype, out = first.dtype, None

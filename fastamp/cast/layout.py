@@ -90,7 +90,8 @@ def use_channels_last(undo:Undo, modules:list) -> None:
 # %% ../../nbs/api/cast/08_layout.ipynb #3000a451
 def _spread_mean(below:Callable, grad:Tensor, count:Any) -> Tensor:
     "The division with which a mean's backward pass ends. Its input is one pixel, expanded."
-    if not (grad.is_cpu and _has_layouts(grad)) or any(grad.stride()[2:]): return below(grad, count)
+    is_over_pixels = grad.is_cpu and _has_layouts(grad) and grad.stride(1) and not any(grad.stride()[2:])  # A loss's mean is over the channels too.
+    if not is_over_pixels: return below(grad, count)
     pixel = grad.as_strided((*grad.shape[:2], *[1]*(grad.ndim - 2)), grad.stride())
     return below(pixel, count).expand_as(grad).contiguous(memory_format=_FORMATS[grad.ndim])
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from . import ways
-from .choices import FP32, Row, Table, has_one_tap, is_channels_last, lacks_depthwise_kernel, patches_are_within
+from .choices import FP32, Row, Table, gives_channels_last, has_one_tap, lacks_depthwise_kernel, patches_are_within
 from .kernels import ATTENTION, in_fp32
 from .switch import Switch, at_backend
 from .ways import Conv
@@ -35,16 +35,16 @@ def _is_unsound(x:Tensor, weight:Tensor, stride:list, padding:list, dilation:lis
     return width + 2*padding[-1] - span < 2*stride[-1] and (groups > 1 or min(weight.shape[:2]) < 32)
 
 # %% ../../nbs/api/cast/05_native.ipynb #e559c69c
-def _widened(part:int, conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor:
-    "The gradient of the input (0) or of the weight (1) from the fp32 kernels, which are fastest in channels-last"
+def _from_fp32(part:str, conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor:
+    "The gradient of the 'input' or of the 'weight' from the fp32 kernels, which are fastest in channels-last"
     def in_32_bits(t:Tensor) -> Tensor: return t.to(torch.float32, memory_format=torch.channels_last)
-    x32 = in_32_bits(x) if part else torch.empty_like(x, dtype=torch.float32, memory_format=torch.channels_last)  # Only its shape is read.
-    options = None, conv.stride, conv.padding, (1, 1), False, (0, 0), conv.groups, [part == 0, part == 1, False]
-    found = FP32.convolution_backward(torch.ops.aten.convolution_backward, in_32_bits(grad), x32, in_32_bits(weight), *options)[part]
-    return found.to(x.dtype).contiguous(memory_format=conv.layout)
+    x32 = in_32_bits(x) if part == 'weight' else torch.empty_like(x, dtype=torch.float32, memory_format=torch.channels_last)  # Only its shape is read.
+    wanted = [part == 'input', part == 'weight', False]
+    found = FP32.convolution_backward(torch.ops.aten.convolution_backward, in_32_bits(grad), x32, in_32_bits(weight), None, *conv.options, wanted)
+    return found[wanted.index(True)].to(x.dtype).contiguous(memory_format=conv.layout)
 
 def _is_small_pointwise(conv:Conv) -> bool: return conv.is_pointwise and conv.positions <= 1024
-def _lacks_weight_kernel(conv:Conv) -> bool: return lacks_depthwise_kernel(conv) or conv.is_depthwise and conv.kernel[0] > 3
+def _lacks_weight_kernel(conv:Conv) -> bool: return lacks_depthwise_kernel(conv) or conv.is_depthwise and conv.kernel_size[0] > 3
 def _is_small_depthwise(conv:Conv) -> bool: return _lacks_weight_kernel(conv) and max(math.prod(conv.size), math.prod(conv.output_size)) <= 64
 def _is_strided_depthwise(conv:Conv) -> bool: return conv.is_depthwise and conv.stride != (1, 1)
 
@@ -57,8 +57,8 @@ NATIVE = Table((torch.bfloat16, torch.float16), [
     Row('weight', ways.weight_by_tap,     has_one_tap),
     Row('weight', ways.weight_by_patches, lambda conv: patches_are_within(2, conv)),
     Row('weight', ways.weight_by_pairs,   _is_small_depthwise),
-    Row('weight', partial(_widened, 1),   _lacks_weight_kernel),
-    Row('input',  partial(_widened, 0),   _is_strided_depthwise)])
+    Row('weight', partial(_from_fp32, 'weight'), _lacks_weight_kernel),
+    Row('input',  partial(_from_fp32, 'input'), _is_strided_depthwise)])
 
 # %% ../../nbs/api/cast/05_native.ipynb #53e97df9
 def _contiguous(*tensors:Tensor) -> list[Tensor]: return [t.clone(memory_format=torch.contiguous_format) for t in tensors]
@@ -68,7 +68,7 @@ def _is_ours(x:Tensor, weight:Tensor) -> bool: return is_16bit(x) and x.is_cpu a
 def _convolution(below:Callable, x:Tensor, weight:Tensor, bias:Tensor|None, *options:Any) -> Tensor:
     if not (_is_ours(x, weight) and _is_unsound(x, weight, *options)): return NATIVE.convolution(below, x, weight, bias, *options)
     y = in_fp32('convolution', below, *_contiguous(x, weight), bias, *options)  # With one channel, the channels-last fp32 kernel is wrong too.
-    is_last = x.ndim == 4 and any(is_channels_last(t.shape, t.stride()) for t in (x, weight))
+    is_last = x.ndim == 4 and gives_channels_last(x, weight)
     return y.contiguous(memory_format=torch.channels_last) if is_last else y
 
 def _sound_backward(below:Callable, grad:Tensor, x:Tensor, weight:Tensor, *args:Any) -> tuple:

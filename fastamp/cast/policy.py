@@ -46,7 +46,7 @@ class CastPolicy:
     autocast_kwargs: Mapping[str, Any] = field(default_factory=dict)
     casts: bool = True  # If not, dtypes and autocast are left as the user has them.
     off: Collection[str] = ()  # Those of `SWITCHES` that are off
-    wants_fast_kernels: bool = False  # Has `to_fast` chosen them?
+    wants_fast_kernels: bool|None = None  # Has `to_fast` chosen them? `None` leaves them as an enclosing fit has them.
 
     @cached_property
     def device(self) -> torch.device: return model_device(self.model)
@@ -55,7 +55,7 @@ class CastPolicy:
     @cached_property
     def scripted(self) -> bool: return any(isinstance(m, torch.jit.ScriptModule) for m in self.model.modules())
     @property
-    def has_fast_kernels(self) -> bool: return self.wants_fast_kernels and KERNELS not in self.off and self.device.type == 'cpu'
+    def has_fast_kernels(self) -> bool: return bool(self.wants_fast_kernels) and KERNELS not in self.off and self.device.type == 'cpu'
     @property
     def keeps_loss(self) -> bool: return LOSS in self.keep_fp32
 
@@ -92,7 +92,7 @@ class CastPolicy:
         guarded.on(undo)
         if self.device.type != 'cpu': return
         if self.has_fast_kernels: fast.on(undo)
-        if KERNELS in self.off: fast.off(undo)
+        elif self.wants_fast_kernels is not None: fast.off(undo)
         if self.mode or not self.casts: guarded_layer_norm.on(undo)
         if self.mode: (widened if self.kernels == 'widened' else chosen).on(undo)
 

@@ -18,10 +18,10 @@ from torch import Tensor
 class Conv(NamedTuple):
     "The shape of a convolution that is neither transposed nor dilated. A 1-D one has a width of 1."
     items: int
-    inputs: int  # Channels
-    outputs: int
+    in_channels: int
+    out_channels: int
     size: tuple[int, ...]  # The input's height and width
-    kernel: tuple[int, ...]
+    kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     groups: int
@@ -29,15 +29,19 @@ class Conv(NamedTuple):
 
     @property
     def output_size(self) -> tuple[int, ...]:
-        return tuple((size + 2*pad - kernel)//stride + 1 for size, kernel, stride, pad in zip(self.size, self.kernel, self.stride, self.padding))
+        return tuple((size + 2*pad - kernel)//stride + 1 for size, kernel, stride, pad in zip(self.size, self.kernel_size, self.stride, self.padding))
     @property
     def positions(self) -> int:
         "How many times a weight is used: once for each output pixel of each item"
         return self.items*math.prod(self.output_size)
     @property
-    def is_pointwise(self) -> bool: return self.groups == 1 and self.kernel == self.stride == (1, 1) and self.padding == (0, 0)
+    def is_pointwise(self) -> bool: return self.groups == 1 and self.kernel_size == self.stride == (1, 1) and self.padding == (0, 0)
     @property
-    def is_depthwise(self) -> bool: return 1 < self.groups == self.inputs == self.outputs
+    def is_depthwise(self) -> bool: return 1 < self.groups == self.in_channels == self.out_channels
+    @property
+    def options(self) -> tuple:
+        "As torch's operators take them: stride, padding, dilation, transposed, output padding, groups"
+        return self.stride, self.padding, (1, 1), False, (0, 0), self.groups
     @property
     def layout(self) -> torch.memory_format: return torch.channels_last if self.is_last else torch.contiguous_format
 
@@ -51,7 +55,7 @@ def result_by_pixels(conv:Conv, x:Tensor, weight:Tensor, bias:Tensor|None) -> Te
 def input_by_pixels(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor: return _images(conv, _pixels(grad).matmul(weight.flatten(1)))
 
 def weight_by_pixels(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor:
-    return _pixels(grad).view(-1, conv.outputs).t().mm(_pixels(x).view(-1, conv.inputs)).view(weight.shape)
+    return _pixels(grad).view(-1, conv.out_channels).t().mm(_pixels(x).view(-1, conv.in_channels)).view(weight.shape)
 
 # %% ../../nbs/api/cast/02_ways.ipynb #19ec7164
 def _for_each_item(matrix:Tensor, t:Tensor) -> Tensor:
@@ -64,7 +68,7 @@ def result_by_items(conv:Conv, x:Tensor, weight:Tensor, bias:Tensor|None) -> Ten
 def input_by_items(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor: return _for_each_item(weight.flatten(1).t(), grad)
 
 def weight_by_items(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor:
-    return weight.new_zeros(conv.outputs, conv.inputs).addbmm_(grad.flatten(2), x.flatten(2).mT).view(weight.shape)
+    return weight.new_zeros(conv.out_channels, conv.in_channels).addbmm_(grad.flatten(2), x.flatten(2).mT).view(weight.shape)
 
 # %% ../../nbs/api/cast/02_ways.ipynb #c865a15a
 def _tap(conv:Conv, weight:Tensor) -> Tensor: return weight.narrow(2, conv.padding[0], 1).narrow(3, conv.padding[1], 1)
@@ -96,7 +100,7 @@ def _padded(conv:Conv, t:Tensor) -> Tensor:
 
 def _windows(conv:Conv, t:Tensor) -> Tensor:
     "`t` with the output's row and column as axes 1 and 2, and the filter's as axes 4 and 5"
-    return _padded(conv, t).unfold(1, conv.kernel[0], conv.stride[0]).unfold(2, conv.kernel[1], conv.stride[1])
+    return _padded(conv, t).unfold(1, conv.kernel_size[0], conv.stride[0]).unfold(2, conv.kernel_size[1], conv.stride[1])
 
 def _patches(conv:Conv, x:Tensor) -> Tensor:
     "A matrix with a row for each position, and a column for each weight of a filter"
@@ -114,13 +118,14 @@ def result_by_patches(conv:Conv, x:Tensor, weight:Tensor, bias:Tensor|None) -> T
 def weight_by_patches(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor:
     patches, grad = _patches(conv, x), _arranged(conv, grad)
     if not conv.is_last: return grad.flatten(1).mm(patches).view(weight.shape)
-    return grad.flatten(0, 2).t().mm(patches).view(-1, *conv.kernel, conv.inputs).permute(0, 3, 1, 2)
+    return grad.flatten(0, 2).t().mm(patches).view(-1, *conv.kernel_size, conv.in_channels).permute(0, 3, 1, 2)
 
 # %% ../../nbs/api/cast/02_ways.ipynb #058c4835
 def weight_by_strips(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor:
     padded = _padded(conv, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+    # Straight to the CPU's kernel, or the table could choose this way for a strip again
     torchs_kernel = partial(torch.ops.aten.convolution_backward.default.redispatch, torch.DispatchKeySet(torch.DispatchKey.CPU))
-    options = None, conv.stride, (0, 0), (1, 1), False, (0, 0), conv.groups, [False, True, False]
+    options = None, *conv._replace(padding=(0, 0)).options, [False, True, False]
     grad, found = grad.to(memory_format=torch.channels_last), []
     for i, strip in enumerate(weight.split(3, dim=3)):
         width = (grad.shape[3] - 1)*conv.stride[1] + strip.shape[3]
@@ -132,7 +137,7 @@ def weight_by_strips(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor:
 def _joins(conv:Conv) -> Tensor:
     "For each pair of an input pixel and an output pixel, 1 at the weight that joins them"
     pixels = torch.eye(math.prod(conv.size), dtype=torch.float32, device='cpu').view(-1, *conv.size, 1)
-    return _windows(conv, pixels).reshape(-1, math.prod(conv.kernel))
+    return _windows(conv, pixels).reshape(-1, math.prod(conv.kernel_size))
 
 def weight_by_pairs(conv:Conv, grad:Tensor, x:Tensor, weight:Tensor) -> Tensor:
     def by_channel(t:Tensor) -> Tensor: return t.transpose(0, 1).flatten(2).contiguous().float()

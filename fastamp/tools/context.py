@@ -46,7 +46,7 @@ def _policy(learn:Learner) -> CastPolicy|None:
     elif isinstance(precision, fastai_fp16.MixedPrecision) and device.type == 'cuda': policy = CastPolicy(learn.model, AMPMode(precision.amp_mode))
     else: return None
     # A backward pass may come after the context. Checkpointing would then draw its dropout again with other kernels.
-    policy = replace(policy, wants_fast_kernels=False)
+    policy = replace(policy, wants_fast_kernels=None)
     return replace(policy, autocast_kwargs={'cache_enabled': False, **policy.autocast_kwargs}) if policy.casts or policy.off else None
 
 # %% ../../nbs/api/tools/09_context.ipynb #db11d614

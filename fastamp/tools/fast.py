@@ -67,7 +67,7 @@ class Setup(Runner):
         return f"learn.to_fast({', '.join(f'{name}={value!r}' for name, value in (arguments | options).items())})"
 
     def row(self) -> list[str]:
-        precision = str(self.mode or 'fp32') + (' + TF32' if self.tf32 else '') + ('' if self.kernels else ", torch's kernels")
+        precision = str(self.mode or 'fp32') + (' + TF32' if self.tf32 else '') + ('' if self.kernels or self.mode else ", torch's kernels")
         compiled = 'yes' if self.compile is True else str(self.compile or 'no')
         return [precision, 'channels-last' if self.channels_last else 'contiguous', compiled]
 
@@ -97,7 +97,7 @@ def present_setup(learn:Learner) -> Setup:
 
 def tuned_cb(setup:Setup, device:torch.device, fixed_shapes:bool) -> Tuned:
     cuda = device.type == 'cuda'
-    return Tuned(setup.compile, setup.tf32 if cuda else None, autotune=cuda and fixed_shapes, kernels=setup.kernels)
+    return Tuned(setup.compile, setup.tf32 if cuda else None, autotune=cuda and fixed_shapes, kernels=setup.kernels and device.type == 'cpu')
 
 # %% ../../nbs/api/tools/05_fast.ipynb #d7bb8f9a
 class Timer:
@@ -209,8 +209,8 @@ class Search:
         spare:float=0. # Further seconds to leave, once each set-up has had a turn
     ) -> Setup|None:
         "The winner of a race among `setups`"
-        def has_time() -> bool: return self.left() > reserve + (spare if all(s.times or s.failure for s in setups) else 0)
         aside = [self.timer.as_it_was] if self.timer.as_it_was and not anchor else []
+        def has_time() -> bool: return self.left() > reserve + (spare if all(s.times or s.failure for s in setups + aside) else 0)
         race(setups, self.timer.visit, has_time, aside)
         if not isinstance(best := winner(setups), Setup): return None
         base = anchor if anchor and anchor.times else best
@@ -220,11 +220,12 @@ class Search:
         return best
 
     def rematch(self, best:Setup, variants:list[Setup], setups:list[Setup], reserve:float=0.) -> Setup:
-        "Race `best` against `variants` of it. If it clearly loses, so have those of `setups` that were tied with it."
+        "The winner of a race between `best` and `variants` of it"
         for s in (best, *variants): s.times = []
         final = self.best([best, *variants], reserve, anchor=best) or best
-        if final is not best and not best.tied:
-            for s in (*setups, self.timer.as_it_was or best): s.tied &= s in variants
+        if final is best or best.tied: return final
+        for s in (*setups, self.timer.as_it_was or best):
+            if s not in variants: s.tied = False  # It was tied with `best`, which has clearly lost.
         return final
 
     def compile_seconds(self) -> float:
@@ -255,12 +256,13 @@ class Search:
         return best, notes
 
     def _best_uncompiled(self, setups:list[Setup], searches_kernels:bool, reserve:float) -> Setup:
-        "Race `setups`, and then the winner against itself on torch's kernels, since ours were chosen on other CPUs"
+        "Race `setups`. A winner in fp32 then races itself on torch's kernels, since ours were chosen on other CPUs."
         best = self.best(setups, reserve, spare=(self.budget - reserve)/6 if searches_kernels else 0)
         if best is None: raise self.timer.errors[0] if self.timer.errors else ValueError(f"No set-up can run: {setups[0].failure}.")
-        if not searches_kernels or self.left() < reserve + 8*best.seconds: return best
+        if best.mode or not searches_kernels or self.left() <= reserve: return best
         setups.append(best.variant(kernels=False))
-        return self.rematch(best, setups[-1:], setups, reserve)
+        final = self.rematch(best, setups[-1:], setups, reserve)
+        return best if best.tied else final
 
     def _try_compiling(self, setups:list[Setup], best:Setup, compile:bool|str|None) -> Setup:
         "Race compiled forms of `best` against it, and add them to `setups`. One that the user asked for wins if it runs."
@@ -333,8 +335,8 @@ def to_fast(self:Learner,
     tf32:bool|None=None, # Run fp32 matmuls in TF32, on CUDA
     budget:float=60, # About how many seconds to search
     verbose:bool=True, # Show progress, what was tried, and the call that skips the search
-    kernels:bool|None=None, # Use fastamp's faster convolutions and dropout, on a CPU
-    **kwargs:Any # Options of `MixedPrecision`, such as `lean`. By default the learner's present ones.
+    kernels:bool|None=None, # On a CPU, use fastamp's faster dropout and fp32 convolutions
+    **kwargs:Any # Options of `MixedPrecision`, such as `lean`, for a 16-bit winner. By default the learner's own.
 ) -> Learner:
     "Time real training steps, and apply the fastest set-up that passes `check_amp`"
     _validate(amp_mode, compile, budget, kwargs, channels_last=channels_last, tf32=tf32, kernels=kernels)

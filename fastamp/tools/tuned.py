@@ -20,7 +20,7 @@ from ..utils.modules import unwrap
 from ..utils.undo import Undo
 from ..train.dryrun import fit_device
 from ..train.loop import BatchGuard, sync_guard
-from ..train.plugin import PRECISIONS, Plugin, inactive_precisions
+from ..train.plugin import PRECISIONS, Plugin, inactive_precisions, tuned_setting
 from ..train.state import state_of
 
 # %% ../../nbs/api/tools/01_tuned.ipynb #1910708c
@@ -109,4 +109,4 @@ class Tuned(Plugin):
 def step_cbs(learn:Learner) -> list:
     "The callbacks that a dry run needs to step as the learner does now, but for compiling and autotuning"
     cbs = [cb for cb in learn.cbs if isinstance(cb, (*PRECISIONS, BatchGuard)) and cb not in inactive_precisions(learn)]
-    return [*cbs, Tuned(kernels=learn.tuned.kernels)] if 'tuned' in vars(learn) else cbs
+    return [*cbs, Tuned(kernels=tuned_setting(learn, 'kernels'))] if 'tuned' in vars(learn) else cbs

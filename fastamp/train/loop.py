@@ -132,11 +132,11 @@ class BatchGuard(Plugin):
         fit.lean.take_back()
         fit.plan_if_changed()
         batch.start(training)
+        fit.policy.install(batch.through_step)  # It looks at every weight, which is slow once the rollback watches them.
         if training:
             fit.scaler.start_batch(batch.through_after_batch, is_watched=fit.scaler.is_enabled() and users_handle(learn, *AFTER_BACKWARD))
             batch.saved = fit.rollback.save(batch.through_loss, fit.state.data['steps'])
         else: batch.saved = fit.rollback.save_references()
-        fit.policy.install(batch.through_step)
         batch.through_loss.enter(fit.policy.autocast)
         may_write = partial(fit.rollback.protect, batch.saved) if training else noop
         fit.lean.start_forward(batch.through_loss, fit.policy.device.type, fit.spared, may_write)

@@ -85,7 +85,7 @@ class Repairs:
     def policy(self) -> CastPolicy:
         "How the model computes now"
         model, options, off = self.learn.model, self.options, [*self.off()]
-        policy = partial(CastPolicy, model, wants_fast_kernels=tuned_setting(self.learn, 'kernels'))
+        policy = partial(CastPolicy, model, wants_fast_kernels=bool(tuned_setting(self.learn, 'kernels')))
         if not (self.mode and options.autocasts): return policy(None, casts=options.casts, off=off)
         if self.has_fallen_back() or '' in self.trying: return policy(None, off=[*off, TF32])
         return policy(self.mode, self.kept(), options.autocast_kwargs, off=[*off, TF32] if self.named() else off)

@@ -11,7 +11,8 @@ from functools import partial
 from .undo import Undo
 
 # %% ../../nbs/api/utils/15_heap.ipynb #06fc21a2
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _NEVER = -1, -3, -1  # As in <malloc.h>
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # As in <malloc.h>
+_NEVER = -1
 
 def has_default_malloc() -> bool:
     "Whether the C library is glibc, with none of the user's settings for `malloc`"
