@@ -66,6 +66,13 @@ def test_the_check_switches_off_a_wrong_way_before_any_step(name, part, monkeypa
     assert len(warned) == 1 and 'switches off the fast kernels' in warned[0] and learn.amp_report().check == 'safe without the fast kernels'
 
 
+def test_the_option_check_holds_in_fp32(monkeypatch, capsys):
+    with wrong_way('weight', monkeypatch), pytest.raises(FloatingPointError, match='Pass `kernels=False`'): fastest(new(), check='raise', lean=False).fit(1)
+    learn = new().to_bf16(check=False).to_fast('fp32', budget=.5)
+    learn.fit(1)
+    assert learn.amp_report().check is None and 'check=False)' in capsys.readouterr().out
+
+
 def test_the_check_covers_the_ways_under_widened_16_bits(monkeypatch):
     learn = new('audio').to_fp16()
     monkeypatch.setattr(torch.cpu, 'get_capabilities', lambda: dict(cpu_name='without 16-bit arithmetic'))

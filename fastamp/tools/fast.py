@@ -64,6 +64,7 @@ class Setup(Runner):
         tf32 = uses_tf32() if self.tf32 is None else self.tf32
         arguments = dict(amp_mode=str(self.mode or 'fp32'), channels_last=self.channels_last, compile=self.compile, tf32=tf32)
         if not self.kernels: arguments['kernels'] = False
+        if not self.mode: options = {name: value for name, value in options.items() if name == 'check'}
         return f"learn.to_fast({', '.join(f'{name}={value!r}' for name, value in (arguments | options).items())})"
 
     def row(self) -> list[str]:
@@ -95,9 +96,9 @@ def present_setup(learn:Learner) -> Setup:
     "The learner as it is, uncompiled"
     return Setup(cbs=[cb for cb in learn.cbs if isinstance(cb, ChannelsLast)] + [_unchecked(cb, learn) for cb in step_cbs(learn)])
 
-def tuned_cb(setup:Setup, device:torch.device, fixed_shapes:bool) -> Tuned:
+def tuned_cb(setup:Setup, device:torch.device, fixed_shapes:bool, check:bool|str) -> Tuned:
     cuda = device.type == 'cuda'
-    return Tuned(setup.compile, setup.tf32 if cuda else None, autotune=cuda and fixed_shapes, kernels=setup.kernels and device.type == 'cpu')
+    return Tuned(setup.compile, setup.tf32 if cuda else None, autotune=cuda and fixed_shapes, kernels=setup.kernels and device.type == 'cpu', check=check)
 
 # %% ../../nbs/api/tools/05_fast.ipynb #d7bb8f9a
 class Timer:
@@ -129,7 +130,7 @@ class Timer:
         return None
 
     def _callbacks(self, setup:Setup) -> list:
-        cbs: list = [tuned_cb(setup, self.device, self.fixed_shapes)]
+        cbs: list = [tuned_cb(setup, self.device, self.fixed_shapes, present_options(self.learn).get('check', True))]
         if setup.channels_last: cbs.append(ChannelsLast())
         if setup.mode is None or self.verdicts[setup.mode].fallback: return [*cbs, BatchGuard()]
         keep = [*repairs_for(self.learn, setup.mode).named(), *self.verdicts[setup.mode].keep_fp32]
@@ -300,7 +301,7 @@ def results(search:Search, setups:list[Setup], best:Setup, notes:list[str], opti
         return ', '.join(remarks)
     rows = [[*name, *figures(s), remark(s)] for name, s in [(['as it was', '', ''], before), *((s.row(), s) for s in setups)]]
     return Table(f'Training steps on {device_name(search.device)}', ['precision', 'layout', 'compiled', 'ms', 'speed-up', 'memory', ''], rows,
-                 [*notes, f'For this set-up without a search: {best.call(options if best.mode else {})}'])
+                 [*notes, f'For this set-up without a search: {best.call(options)}'])
 
 # %% ../../nbs/api/tools/05_fast.ipynb #1f7e5537
 _COMPILE_MODES = ('default', 'reduce-overhead', 'max-autotune', 'max-autotune-no-cudagraphs')
@@ -311,8 +312,9 @@ def _validate(amp_mode:Any, compile:Any, budget:float, options:dict, **switches:
     if compile not in (None, True, False, *_COMPILE_MODES): raise ValueError(f"`compile` must be a bool or one of {', '.join(_COMPILE_MODES)}, not {compile!r}.")
     if not (isinstance(budget, Real) and budget > 0): raise ValueError(f"`budget` must be a positive number of seconds, not {budget!r}.")
     reject_unknown(options, (*signature(Learner.to_fast).parameters,)[1:], '`to_fast`')
-    if options and amp_mode is not None and mode_or_fp32(amp_mode) is None:
-        raise TypeError(f"`{next(iter(options))}` is an option of mixed precision. Give `to_fast` a 16-bit `amp_mode`, or leave one of the two out.")
+    needs_16_bits = [name for name, value in options.items() if value and name != 'check']
+    if needs_16_bits and amp_mode is not None and mode_or_fp32(amp_mode) is None:
+        raise TypeError(f"`{needs_16_bits[0]}` is an option of mixed precision. Give `to_fast` a 16-bit `amp_mode`, or leave one of the two out.")
 
 def _apply(learn:Learner, setup:Setup, tuned:Tuned, options:dict, verdict:Verdict|None=None) -> Learner:
     "Give the learner the callbacks of `setup`, and the repairs that its check has found"
@@ -336,7 +338,7 @@ def to_fast(self:Learner,
     budget:float=60, # About how many seconds to search
     verbose:bool=True, # Show progress, what was tried, and the call that skips the search
     kernels:bool|None=None, # On a CPU, use fastamp's faster dropout and fp32 convolutions
-    **kwargs:Any # Options of `MixedPrecision`, such as `lean`, for a 16-bit winner. By default the learner's own.
+    **kwargs:Any # Options of `MixedPrecision`, such as `lean`; by default the learner's own. In fp32 only `check` applies.
 ) -> Learner:
     "Time real training steps, and apply the fastest set-up that passes `check_amp`"
     _validate(amp_mode, compile, budget, kwargs, channels_last=channels_last, tf32=tf32, kernels=kernels)
@@ -347,7 +349,7 @@ def to_fast(self:Learner,
     if len(setups) == 1 and compile is not None and None not in (amp_mode, channels_last):
         setup = replace(setups[0], compile=compile)
         with Undo() as undo: fixed_shapes = device.type == 'cuda' and survey(DryRun(self, undo), 1).fixed_shapes
-        return _apply(self, setup, tuned_cb(setup, device, fixed_shapes), options)
+        return _apply(self, setup, tuned_cb(setup, device, fixed_shapes, precision.check), options)
     if num_distrib() > ranks.size: raise RuntimeError("Call `to_fast` inside `with learn.distrib_ctx():`, so that all ranks make the same choice.")
     verbose, first_race = verbose and not rank_distrib(), len(setups)
     with Undo() as undo:

@@ -60,8 +60,9 @@ class Tuned(Plugin):
     order, needs_guard, _stateattrs = 8, True, ('_forward',)
     _failure: str|None = None  # Why compiling failed
     _forward: tuple[nn.Module, Callable]|None = None
-    def __init__(self, compile:bool|str=False, tf32:bool|None=None, autotune:bool=False, kernels:bool=False):
+    def __init__(self, compile:bool|str=False, tf32:bool|None=None, autotune:bool=False, kernels:bool=False, check:bool|str=True):
         self.compile, self.tf32, self.autotune, self.kernels = compile, tf32, autotune, kernels
+        self.check = check  # For fp32, which has no precision callback to hold it
 
     def _added(self, learn:Learner) -> None:
         sync_guard(learn, needed=True)

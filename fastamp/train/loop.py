@@ -47,8 +47,8 @@ class BatchGuard(Plugin):
     _in_fit = False  # Inside `learn.fit`, and not in a call that only predicts?
 
     def _options(self) -> Options:
-        tuned = 'tuned' in vars(self.learn)
-        return Options(casts=tuned, fused=tuned, check=True)
+        tuned = vars(self.learn).get('tuned')
+        return Options(check=True) if tuned is None else Options(casts=True, fused=True, check=tuned.check)
 
     @property
     def _fit(self) -> Fit:
