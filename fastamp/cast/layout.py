@@ -43,7 +43,7 @@ def is_view_error(e:BaseException) -> bool:
 
 def has_channels_last_weights(weights:Iterable[Tensor]) -> bool:
     "Whether the user, or fastai's own callback, has reordered the weights"
-    return any(p.is_contiguous(memory_format=_FORMATS[p.ndim]) and not p.is_contiguous() for p in filter(_has_layouts, weights))
+    return any(_has_layouts(p) and not p.is_contiguous() and p.is_contiguous(memory_format=_FORMATS[p.ndim]) for p in weights)
 
 # %% ../../nbs/api/cast/08_layout.ipynb #0f0b1c59
 def _reordered(x:Tensor) -> Tensor:

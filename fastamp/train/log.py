@@ -10,9 +10,11 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 import fastai, torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from fastai.learner import AvgLoss, AvgSmoothLoss, Learner
 from fastcore.basics import noop
 from ..cast.layout import has_channels_last_weights
@@ -24,7 +26,6 @@ from .plugin import in_lr_find, layout_of
 from .state import Checked, Ran, VERSION
 from ..utils.hardware import device_name
 from ..utils.modules import SWITCHES
-from ..utils.snapshot import holds_state
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/train/15_log.ipynb #1d31ead9
@@ -60,7 +61,7 @@ def _largest_first(sizes:Counter) -> str|None: return ', '.join(name for name, _
 
 def _weight_formats(weights:list[Tensor]) -> str|None:
     sizes = Counter[str]()
-    for p in filter(holds_state, weights):
+    for p in filterfalse(is_lazy, weights):
         form = form_of(p)
         name = _dtype_name(form.stored if form else p)
         sizes[f'{name} with a remainder' if isinstance(form, Split) else name] += p.numel()

@@ -13,9 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from .calls import tensors_of
-from .classes import swap_classes
 from .tensors import map_tensors, tensors_in
-from .undo import Undo
 
 # %% ../../nbs/api/utils/11_writes.ipynb #c56a1d6a
 IN_PLACE = re.compile(r'(?!requires_grad|detach|share_memory)\w*[^_]_|__(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor))__')
@@ -91,19 +89,22 @@ def _call_watched(cls:type, func:Callable, types:Any, args:tuple=(), kwargs:dict
         with torch._C.DisableTorchFunctionSubclass(): return func(*args, **kwargs)
     watched = [t for t in tensors_of((*args, *kwargs.values())) if id(t) in _watches]
     if not watched: return Tensor.__torch_function__(func, (), args, kwargs)
-    watches = [_watches[id(t)] for t in watched]
-    with Undo() as undo:
-        swap_classes(undo, [(t, watch.classes[id(t)]) for t, watch in zip(watched, watches)])  # The call itself gets ordinary tensors.
-        for watch in set(watches): watch.before_call(func, args, kwargs)
+    classes = [type(t) for t in watched]
+    try:
+        for t in watched: t.__class__ = _watches[id(t)].classes[id(t)]  # The call itself gets ordinary tensors.
+        for watch in {_watches[id(t)] for t in watched}: watch.before_call(func, args, kwargs)
         result = func(*args, **kwargs)
         views = _views_in(result, watched)
+    finally:
+        for t, watched_class in zip(watched, classes):
+            if id(t) in _watches: t.__class__ = watched_class
     for view, t in views:
         if id(t) in _watches: _watches[id(t)].add(view, origin=_watches[id(t)].origins[id(t)])
     return result
 
 def _views_in(result:Any, watched:list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     "Each new tensor in `result` that shares the memory of one of `watched`, with that one"
-    new = [(t, storage_id(t)) for t in tensors_of(result) if id(t) not in _watches and can_watch(t)]
+    new = [(t, storage_id(t)) for t in tensors_of(result) if id(t) not in _watches and can_watch(t) and (t.is_leaf or t._is_view())]
     return [(view, t) for view, storage in new for t in watched if storage == storage_id(t)]
 
 @cache
