@@ -30,6 +30,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'fastamp.cast.choices.has_one_tap': ('api/cast/choices.html#has_one_tap', 'fastamp/cast/choices.py'),
                                       'fastamp.cast.choices.lacks_depthwise_kernel': ( 'api/cast/choices.html#lacks_depthwise_kernel',
                                                                                        'fastamp/cast/choices.py'),
+                                      'fastamp.cast.choices.overruns_onednn': ( 'api/cast/choices.html#overruns_onednn',
+                                                                                'fastamp/cast/choices.py'),
                                       'fastamp.cast.choices.patches_are_within': ( 'api/cast/choices.html#patches_are_within',
                                                                                    'fastamp/cast/choices.py')},
             'fastamp.cast.fast': { 'fastamp.cast.fast._bernoulli': ('api/cast/fast.html#_bernoulli', 'fastamp/cast/fast.py'),

@@ -37,7 +37,10 @@ def assert_like_float64(kernels, shape, weight_shape, stride, padding, groups, l
     arguments = wanted, stride, padding, [1]*axes, False, [0]*axes, groups
     tensors = x, weight, bias if has_bias else None
     with switch.on(Undo()): ours = convolve(tensors, dtype, *arguments)
-    for got, want, torchs in zip(ours, convolve(tensors, torch.float64, *arguments), convolve(tensors, torch.float32, *arguments), strict=True):
+    exact = convolve(tensors, torch.float64, *arguments)
+    may_crash_torch = weight_shape[2:] == (1, 1) and max(stride) > 1  # See `overruns_onednn`.
+    in_fp32, strides = (exact, False) if may_crash_torch else (convolve(tensors, torch.float32, *arguments), strides)
+    for got, want, torchs in zip(ours, exact, in_fp32, strict=True):
         size_of_values = want.abs().max().item() + 1
         torch_is_right = torch.allclose(torchs.double(), want, rtol=0, atol=1e-5*size_of_values)  # If not, it is the check that must find it.
         if torch_is_right: torch.testing.assert_close(got.double(), want, rtol=0, atol=tolerance*size_of_values)
@@ -66,7 +69,15 @@ def test_a_widened_batch_whose_halves_take_different_ways(layouts):
     for wanted in (True, False), (True, True): assert_like_float64('widened', (3, 32, 48, 48), (32, 32, 1, 1), [1, 1], [0, 0], 1, layouts, wanted)
 
 
-LAYERS = [((2, 8, 9, 9), (12, 8, 1, 1), 1, 0, 1), ((3, 8, 1, 1), (12, 8, 3, 3), 1, 1, 1), ((2, 8, 4, 4), (32, 8, 3, 3), 2, 1, 1),
+@pytest.mark.parametrize('kernels', ['fast', 'widened'])
+@pytest.mark.parametrize('wanted', [(False, False), (True, True)])
+def test_a_strided_pointwise_layer_with_few_channels(kernels, wanted):
+    for shape, stride in ((2, 1, 4, 2), [1, 2]), ((5, 3, 4, 36), [2, 1]), ((5, 3, 32, 32), [2, 2]):
+        assert_like_float64(kernels, shape, (40, shape[1], 1, 1), stride, [0, 0], 1, [torch.channels_last]*2, wanted)
+
+
+LAYERS = [((4, 3, 16, 16), (8, 3, 1, 1), 2, 0, 1), ((2, 8, 9, 9), (12, 8, 1, 1), 1, 0, 1), ((3, 8, 1, 1), (12, 8, 3, 3), 1, 1, 1),
+          ((2, 8, 4, 4), (32, 8, 3, 3), 2, 1, 1),
           ((2, 8, 4, 4), (8, 1, 5, 5), 1, 2, 8), ((2, 8, 14, 13), (8, 1, 7, 7), 1, 3, 8), ((2, 8, 14, 13), (8, 1, 3, 3), 2, 1, 8)]
 
 @pytest.mark.parametrize('kernels, table', [('fast', FP32), ('native', NATIVE)], ids=['fp32', 'native'])

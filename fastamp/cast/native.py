@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from . import ways
-from .choices import FP32, Row, Table, gives_channels_last, has_one_tap, lacks_depthwise_kernel, patches_are_within
+from .choices import FP32, Row, Table, gives_channels_last, has_one_tap, lacks_depthwise_kernel, overruns_onednn, patches_are_within
 from .kernels import ATTENTION, in_fp32
 from .switch import Switch, at_backend
 from .ways import Conv
@@ -56,6 +56,7 @@ NATIVE = Table((torch.bfloat16, torch.float16), [
     Row('input',  ways.input_by_tap,      has_one_tap),
     Row('weight', ways.weight_by_tap,     has_one_tap),
     Row('weight', ways.weight_by_patches, lambda conv: patches_are_within(2, conv)),
+    Row('weight', ways.weight_by_patches, overruns_onednn),
     Row('weight', ways.weight_by_pairs,   _is_small_depthwise),
     Row('weight', partial(_from_fp32, 'weight'), _lacks_weight_kernel),
     Row('input',  partial(_from_fp32, 'input'), _is_strided_depthwise)])
