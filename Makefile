@@ -46,7 +46,7 @@ gpu: $(VENV)/.dev $(VENV)/.bench
 wheels: | $(BIN)/python
 	$(BIN)/python -m pip download --no-deps --only-binary=:all: --python-version $(or $(FOR_PYTHON),3.12) -d .whl 'fastai>=2.8.12,<2.9' fastcore \
 		fastdownload fastprogress fasttransform plum-dispatch beartype python-fasthtml starlette itsdangerous python-multipart \
-		requests urllib3 idna certifi charset-normalizer torch-optimi torchao
+		requests urllib3 idna certifi charset-normalizer psutil torch-optimi torchao
 
 export: $(VENV)/.dev
 	$(BIN)/nbdev-export

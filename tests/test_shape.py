@@ -3,7 +3,7 @@ import ast, json, re
 
 from notebooks import ROOT
 
-LAYERS = ['utils', 'cast', 'optim', 'lean', 'check', 'train', 'precision', 'layout', 'demo', 'tools']
+LAYERS = ['utils', 'cast', 'optim', 'lean', 'budget', 'check', 'train', 'precision', 'layout', 'demo', 'tools']
 NOTEBOOKS = [p for p in sorted((ROOT/'nbs/api').rglob('*.ipynb')) if '.ipynb_checkpoints' not in p.parts]
 
 
@@ -28,7 +28,7 @@ def test_imports_go_one_way():
 
 
 def test_the_lower_folders_know_nothing_of_learner():
-    for path in (p for p in NOTEBOOKS if p.parent.name in LAYERS[:5]):
+    for path in (p for p in NOTEBOOKS if p.parent.name in LAYERS[:6]):
         assert not re.search(r'\bLearner\b|fastai\.(learner|callback|basics)', ast.unparse(exported(path))), path.name
 
 

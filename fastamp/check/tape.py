@@ -10,14 +10,12 @@ import re, threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import starmap
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 from ..lean.saving import may_quantize
-from ..utils.calls import OperatorMode, is_foreign, map_args, name_of, tensors_of
+from ..utils.calls import LowestMode, OperatorMode, in_custom_function, is_foreign, map_args, name_of, tensors_of
 from ..utils.modes import is_16bit
 from ..utils.modules import LOSS
 from ..utils.tensors import floats
@@ -79,23 +77,17 @@ _KINDS = {'random': _RANDOM, 'given': _FROM_OUTSIDE, 'dropout': r'\w*dropout\w*'
 @cache
 def _kind(name:str) -> str: return next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, name)), 'plain')
 
-def _in_custom_function() -> bool: return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
 def _without_dropout(args:tuple, kwargs:dict) -> tuple[tuple, dict]:
     "The arguments of attention or an RNN. Among the positional ones, the rate of dropout is the only float."
     return tuple(0. if type(x) is float else x for x in args), {k: v for k, v in kwargs.items() if k != 'dropout_p'}
 
 # %% ../../nbs/api/check/01_tape.ipynb #80a264a8
-def _set_modes(modes:list) -> None:
-    "Replace torch's stack of function modes. It is one line, so that no interrupt finds the stack half made."
-    [*starmap(_pop_mode, [()]*len(_get_current_function_mode_stack())), *map(_push_mode, modes)]  # noqa: B018
-
 def intercept(undo:Undo, module:nn.Module, wrapper:Callable) -> None:
     "Until `undo` closes, a call to `module` goes to `wrapper`, uncompiled. Unlike a hook, this is left out of a copy or a pickle."
     undo.shadow(module, _compiled_call_impl=wrapper)
 
 # %% ../../nbs/api/check/01_tape.ipynb #d9079ddc
-class Tape(TorchFunctionMode):
+class Tape(LowestMode):
     "The torch calls that this thread makes between `start` and `stop`"
     def __init__(self,
         device_type:str,
@@ -113,11 +105,6 @@ class Tape(TorchFunctionMode):
         self._overwritten: list[Storage] = []
         self._dtype_from: Slot|None = None
         self._thread = threading.get_ident()
-
-    def start(self) -> None:
-        "Go below torch's other function modes, which may end before this one"
-        _set_modes([self, *_get_current_function_mode_stack()])
-    def stop(self) -> None: _set_modes([mode for mode in _get_current_function_mode_stack() if mode is not self])
 
     def follow(self, modules:dict[str, nn.Module], undo:Undo) -> None:
         "Until `undo` closes, note which of `modules` makes each call"
@@ -190,7 +177,7 @@ class Tape(TorchFunctionMode):
     def _after_call(self, call:Call, args:tuple, written:list[Tensor], out:Any) -> None:
         kind, results = _kind(call.name), tensors_of(out) or written
         if call.name == 'stride': call.inputs[0].strides_were_read = True
-        elif call.name == 'data_ptr' and _in_custom_function(): self._make_given(args[:1])  # A kernel may write to it.
+        elif call.name == 'data_ptr' and in_custom_function(): self._make_given(args[:1])  # A kernel may write to it.
         elif is_foreign(call.func): self._make_given([*results, *tensors_of(args[:1] if out is None else ())])
         elif kind in ('random', 'given') or call.kwargs.get('generator'):
             self.uses_rng |= kind != 'given'
@@ -213,7 +200,7 @@ class Tape(TorchFunctionMode):
         def result(t:Tensor) -> Slot|None:
             where = self._locate(t)
             is_choice = takes_floats and not (t.is_floating_point() or t.is_complex() or where.slots)
-            may_be_filled_by_a_kernel = 'zeros' in call.name and _in_custom_function()
+            may_be_filled_by_a_kernel = 'zeros' in call.name and in_custom_function()
             if is_choice or may_be_filled_by_a_kernel: return None
             slot = Slot(t, where)
             if self.notes_rounding: slot.may_quantize = may_quantize(t)

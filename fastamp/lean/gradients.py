@@ -34,9 +34,10 @@ def _add_with_dither(p:Tensor, dither:int, grad:Tensor) -> Tensor|None:
     "Move the sum so far into `grad`, which autograd then adds to zeros"
     if p.grad is None or p.grad.is_sparse or grad.is_sparse: return None
     total = p.grad.float().add_(grad)
-    p.grad.zero_()
     bits_of(total).add_(dither).bitwise_and_(-2**16)
-    return total.to(grad.dtype)
+    total = total.to(grad.dtype)
+    p.grad.zero_()  # Last, so that running out of memory loses nothing
+    return total
 
 def dither_sum(p:Tensor, accumulated:int, undo:Undo) -> None:
     "Until `undo` closes, a gradient that is added to those of many `accumulated` batches counts on average"

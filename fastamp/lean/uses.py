@@ -17,7 +17,9 @@ from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
+from fastcore.basics import noop
 from ..utils.calls import OperatorMode, is_foreign, map_args, name_of, tensors_of
+from ..utils.ceiling import ceilings
 from ..utils.undo import Undo
 from ..utils.writes import storage_id
 
@@ -32,11 +34,13 @@ class Use(Enum):
 
 # %% ../../nbs/api/lean/07_uses.ipynb #ff765909
 def unseen(work:Callable, *args:Any) -> Any:
-    "Call `work` outside all of torch's modes and transforms. A tensor of any class is a plain one there."
+    "Call `work` outside all of torch's modes and transforms, but for a `Ceiling`. A tensor of any class is a plain one there."
     is_watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
     with torch._C.DisableTorchFunction():
         if not is_watched: return work(*args)
-        with Undo() as undo, _disable_current_modes(), temporarily_clear_interpreter_stack():
+        limits = ceilings()
+        with _disable_current_modes(), temporarily_clear_interpreter_stack(), Undo() as undo:
+            for ceiling in limits: undo.enter(noop, ceiling)
             undo.append(partial(torch._C._set_tracing_state, torch._C._get_tracing_state()))  # type: ignore[attr-defined]
             torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
             return work(*args)

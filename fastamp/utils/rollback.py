@@ -102,9 +102,9 @@ class Rollback:
         runs_users_code = self.custom or any(m._forward_hooks or m._forward_pre_hooks for m in modules)
         self.weights = [p for m in modules for p in m._parameters.values() if holds_state(p)] if runs_users_code else []
 
-    def save_references(self) -> Saved:
-        "Save which objects the attributes, buffers and containers hold, and no tensor's values"
-        saved, roots = Saved(), list[Any]()
+    def save_references(self, *others:Any) -> Saved:
+        "Save which objects the attributes, buffers and containers hold, those in `others` too, and no tensor's values"
+        saved, roots = Saved(), [*others]
         for thing in self.custom:
             attributes = _attributes(thing)
             saved.steps.append(partial(_reset_attributes, thing, attributes))
