@@ -19,11 +19,15 @@ from .lean.memory import lean_parts
 from .optim.scaler import scaler_options
 from .train.batch import Batch
 from .train.columns import ColumnNames, ColumnValues
+from .train.dryrun import in_dry_run
 from .train.fit import Fit
 from .train.loop import BatchGuard
-from .train.options import Options
+from .train.options import Options, plan_for
 from .train.plugin import PRECISIONS, precision_of
+from .train.search import settle_plan
+from .train.state import as_plan, state_of
 from .utils.display import warn
+from .utils.memory import parse_budget
 from .utils.modes import AMPMode
 from .utils.modules import is_inside, is_layer, named_modules, patterns, resolve, unwrap
 from .utils.undo import Undo
@@ -81,7 +85,8 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
         keep_fp32:Any=None, # Modules to run in fp32: a module, a module class, a name, a glob, or a list of them
         check:bool|str=True, # Compare the first batch and some later ones with fp32, and repair faults; 'raise' raises in place of a repair
         log:bool=False, # Add the loss scale and the skipped steps to the table of epochs
-        lean:bool|str|list[str]=False, # Train in less memory: `True`, or some of 'weights', 'optimizer' and 'activations'
+        lean:bool|str|list[str]=False, # Train in less memory: `True` for 'weights', 'optimizer' and 'activations', or a list of those, 'recompute' and 'logits'
+        max_memory:float|str|None=None, # Train in the fastest way that fits: a size such as '8GB', bytes, or 'auto' for what the device has free
         init_scale:float|None=None, # The first loss scale. This and the next three are `GradScaler`'s.
         growth_factor:float|None=None,
         backoff_factor:float|None=None,
@@ -100,11 +105,14 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
         self.kwargs = scaler_options({name: value for name, value in given if value is not None})
         self.check = check if check == 'raise' else bool(check)
         self.fused, self.log, self.lean = fused, log, lean_parts(lean)
+        self.max_memory = parse_budget(max_memory)
         self.scales: list[float] = []
 
     def _options(self) -> Options:
+        plan, found = plan_for(self.lean), state_of(self.learn).data['budget'] if self.max_memory else None
+        if found: plan = plan.with_all_of(as_plan(found['plan']))
         return Options(mode=AMPMode(self.amp_mode), casts=True, autocast_kwargs=self.autocast_kwargs, scaler_kwargs=self.kwargs, fused=self.fused,
-                       check=self.check, lean=self.lean, keep_fp32=[*self.keep_fp32, *self._names], named_in=self._named_in())
+                       check=self.check, plan=plan, max_memory=self.max_memory, keep_fp32=[*self.keep_fp32, *self._names], named_in=self._named_in())
 
     def _validate(self, learn:Learner) -> None:
         self._names, self._named_in = resolve(learn.model, self.keep_fp32), ref(unwrap(learn.model))
@@ -117,6 +125,7 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
 
     def _around_fit(self, run:Callable) -> None:
         if self._in_fit: return run()  # A callback has started a fit inside this one.
+        if self.max_memory and not in_dry_run(self.learn): settle_plan(self.learn, self)
         self.scales = []
         columns = [ColumnNames(), ColumnValues()] if self.log and 'recorder' in vars(self.learn) else []
         with self.learn.added_cbs(columns): super()._around_fit(run)

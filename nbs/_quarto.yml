@@ -34,10 +34,11 @@ website:
           - {section: cast, contents: api/cast/*.ipynb}
           - {section: optim, contents: api/optim/*.ipynb}
           - {section: lean, contents: api/lean/*.ipynb}
+          - {section: budget, contents: api/budget/*.ipynb}
           - {section: check, contents: api/check/*.ipynb}
           - {section: train, contents: api/train/*.ipynb}
           - section: tools
-            contents: [api/tools/01_tuned.ipynb, api/tools/03_loader.ipynb, api/tools/04_race.ipynb, api/tools/06_growth.ipynb]
+            contents: [api/tools/01_tuned.ipynb, api/tools/04_race.ipynb, api/tools/06_growth.ipynb]
           - api/demo.ipynb
 
 metadata-files: [nbdev.yml]

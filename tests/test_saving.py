@@ -104,7 +104,7 @@ def test_a_failed_export_loses_nothing():
     assert all(vars(learn)[k] is v for k, v in before.items())
 
 
-@pytest.mark.parametrize('version', [1, 2, 3])
+@pytest.mark.parametrize('version', [1, 2, 3, 4])
 def test_files_from_each_format_version(version):
     expected = torch.load(FIXTURES/f'v{version}-expected.pt')
     for learn in small_learner().load(FIXTURES/f'v{version}-checkpoint'), quiet(load_learner(FIXTURES/f'v{version}-export.pkl')):
@@ -112,7 +112,7 @@ def test_files_from_each_format_version(version):
         assert (report.amp_mode, report.steps, report.skipped, report.loss_scale, list(report.keep_fp32)) == expected['report']
         torch.testing.assert_close(learn.get_preds(dl=learn.dls.test_dl(rows()))[0], expected['predictions'])
     learn = small_learner().load(FIXTURES/f'v{version}-checkpoint').to_fp16()
-    assert learn.amp_state['version'] == 3 and learn.amp_report().check == 'safe with 1 module in fp32'
+    assert learn.amp_state['version'] == 4 and learn.amp_report().check == 'safe with 1 module in fp32'
     learn.fit(1)
     assert learn.mixed_precision.scales[0] == report.loss_scale and learn.amp_report().keep_fp32 == report.keep_fp32
     assert learn.opt.state_dict()['state'][-1]['step'] == learn.amp_report().steps - learn.amp_report().skipped

@@ -22,7 +22,7 @@ time = Clock()
 def posed_clock(monkeypatch):
     "A step takes 30 ms, plus what a test adds"
     play = fastamp.tools.fast.play_batch
-    for module in fastamp.tools.fast, fastamp.tools.loader: monkeypatch.setattr(module, 'time', time)
+    for module in fastamp.tools.fast, fastamp.train.survey: monkeypatch.setattr(module, 'time', time)
     monkeypatch.setattr(fastamp.tools.fast, 'play_batch', lambda *args: (time.sleep(.03), play(*args)))
 
 

@@ -8,7 +8,7 @@ __all__ = ['Logits', 'is_deferred', 'excerpt', 'join_logits', 'last_width', 'Def
 # %% ../../nbs/api/budget/02_logits.ipynb #30f0b474
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 from weakref import WeakSet, ref
 import torch, torch.nn.functional as F
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ class Logits(Tensor):
         return func(*map_args(Logits.whole, Logits, args), **map_args(Logits.whole, Logits, kwargs))
 
     @classmethod
-    def __torch_dispatch__(cls, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
+    def __torch_dispatch__(cls, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:  # type: ignore[override]
         "For code that goes past `__torch_function__`, as TorchScript does"
         def values(t:Logits) -> Tensor: return t.scores.dense().contiguous() if t.value is None else t.value
         return func(*map_args(values, Logits, args), **map_args(values, Logits, kwargs or {}))
@@ -95,7 +95,7 @@ def _defer(scores:Scores, like:Tensor, func:Callable, args:tuple, kwargs:dict) -
         if isinstance(parent, Logits): parent.children.append(ref(logits))
     return logits
 
-def is_deferred(t:Any) -> bool: return isinstance(t, Logits) and t.value is None
+def is_deferred(t:Any) -> TypeGuard[Logits]: return isinstance(t, Logits) and t.value is None
 
 def excerpt(t:Tensor) -> Tensor:
     "`t`, or for `Logits` that are not whole, the scores of up to 32 of their tokens"
@@ -217,32 +217,26 @@ def _without_values(func:Callable, name:str, args:tuple, kwargs:dict) -> Any:
     else:
         with torch.set_grad_enabled(torch.is_grad_enabled() and args[0].requires_grad):
             found = _described(func, name, args[0], args[1:], kwargs)
-            return _defer(*found, func, args, kwargs) if found else _reduced(name, args[0], args[1:], kwargs)
-    return found and _defer(*found, func, args, kwargs)
+            return _defer(found[0], found[1], func, args, kwargs) if found else _reduced(name, args[0], args[1:], kwargs)
+    return found and _defer(found[0], found[1], func, args, kwargs)
 
 # %% ../../nbs/api/budget/02_logits.ipynb #6dfd8ce2
 def last_width(model:nn.Module) -> int:
     "How many outputs the model's last linear layer has"
     return next((m.out_features for m in reversed([*model.modules()]) if isinstance(m, nn.Linear)), 0)
 
-def _linear(hidden:Tensor, head:Head, bias:Tensor|None) -> Tensor: return F.linear(hidden, head.weight, bias)
-
 class Deferring(LowestMode):
     "Defers the result of each linear layer that may give a score for each of many classes"
-    def __init__(self, last_width:int=0):
-        self.last_width = last_width
-        self.heads: WeakSet[Head] = WeakSet()  # Those whose logits someone still holds
+    depth = 2  # Below the check's tape, which so records the calls as the model made them
+    def __init__(self, last_width:int=0, heads:WeakSet[Head]|None=None):
+        self.last_width, self.heads = last_width, WeakSet() if heads is None else heads  # Each `Head` that it makes is added to these.
+        self.values = 0  # How many it has deferred that nobody has made whole since
         self.own_hooks: tuple|None = None  # Those of a checkpoint that will defer in its second pass too
 
     def on(self, undo:Undo) -> None:
         if self.is_on(): return
         undo.append(self.stop)
         self.start()
-
-    def pin(self) -> None:
-        "Call this before the weights change, so that a later reader gets the logits that the batch had"
-        for head in [*self.heads]: head.pin()
-        self.heads.clear()
 
     def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
         logits, name = None, getattr(func, '__name__', '')
@@ -267,7 +261,13 @@ class Deferring(LowestMode):
         head = next((head for head in self.heads if _is_same(head.weight, weight) and head.dtype is dtype), None) or Head(weight, dtype)
         self.heads.add(head)
         like = torch.empty((*input.shape[:-1], classes), dtype=dtype, device='meta')
-        return _defer(Scores(_plain(hidden), head, _plain(bias), input.ndim - 1), like, _linear, (hidden, head, bias), {})
+        self.values += like.numel()
+        return _defer(Scores(_plain(hidden), head, _plain(bias), input.ndim - 1), like, self._make_whole, (hidden, head, bias), {})
+
+    def _make_whole(self, hidden:Tensor, head:Head, bias:Tensor|None) -> Tensor:
+        logits = F.linear(hidden, head.weight, bias)
+        self.values -= logits.numel()
+        return logits
 
 def _is_usual(t:Tensor) -> bool: return is_ordinary(t) and t.layout is torch.strided and not t.is_nested and t.dtype is not torch.float64
 

@@ -6,10 +6,10 @@
 __all__ = ['Means']
 
 # %% ../../nbs/api/budget/07_means.ipynb #86597b17
-import sys
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakSet
 import torch
 from torch import nn
 from .blocks import Block, find_blocks
@@ -17,28 +17,32 @@ from .logits import Deferring, last_width
 from .pieces import fewest_items, in_pieces
 from .planner import Plan
 from .recompute import Recomputed, Unsuitable
+from .scores import Head
 from ..cast.fp32 import has_own_forward, with_forward
+from ..utils.calls import run_uncompiled
 from ..utils.classes import swap_classes
+from ..utils.modules import unwrap
 from ..utils.tensors import count_items
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/budget/07_means.ipynb #ffbf3aac
 class Means:
-    "Carries out plans for the batches of `model`, which has no wrapper for data parallelism around it"
+    "Carries out plans for the batches of `model`"
     def __init__(self, model:nn.Module, device:torch.device):
-        self.model, self.device = model, device
+        self.model, self.device, self.modules = unwrap(model), device, [*model.modules()]
         self.unsuitable: set[Block] = set()
         self.why_no_pieces = ''
         self.fewest: dict[bool, int] = {}  # Items in a piece, in training mode and out of it
         self.recomputed: dict[Block, Recomputed] = {}
         self.classes: dict[tuple, type] = {}
         self.deferring: Deferring|None = None  # The present batch's
+        self.heads: WeakSet[Head] = WeakSet()  # Those whose logits someone still holds
         self.through_batch = Undo()
 
     @cached_property
     def is_hidden(self) -> bool:
         "Does the model run in TorchScript, or in other threads?"
-        return any(isinstance(m, (nn.DataParallel, torch.jit.ScriptModule)) for m in self.model.modules())
+        return any(isinstance(m, (nn.DataParallel, torch.jit.ScriptModule)) for m in self.modules)
 
     @cached_property
     def last_width(self) -> int: return last_width(self.model)
@@ -68,30 +72,20 @@ class Means:
 
     # A batch
 
-    def start(self,
-        plan:Plan,
-        xb:tuple,
-        through_loss:Undo,
-        through_backward:Undo,
-        through_batch:Undo,
-        before_the_model:Callable[[], Any] # Is called when the model has been tested, to start a tape
-    ) -> Plan:
-        "Put `plan` in place. Returns as much of it as this batch can have."
+    def start(self, plan:Plan, xb:tuple, through_loss:Undo, through_backward:Undo, through_batch:Undo) -> Plan:
+        "Put `plan` in place for the inputs `xb`. Returns as much of it as this batch can have."
         defers = 'logits' in plan.parts and not self.is_hidden
         blocks = self.blocks()[:plan.blocks] if plan.blocks and torch.is_grad_enabled() else []
-        through_batch.shadow(self, deferring=Deferring(self.last_width) if defers else None, through_batch=through_batch)
+        through_batch.shadow(self, deferring=Deferring(self.last_width, self.heads) if defers else None, through_batch=through_batch)
         if defers or blocks or plan.pieces > 1: self._prepare(through_loss, through_backward)
-        with Undo() as undo:
-            if self.deferring: self.deferring.on(undo)
-            pieces = min(plan.pieces, self.most_pieces(xb)) if plan.pieces > 1 else 1
-        before_the_model()
         if self.deferring: self.deferring.on(through_loss)
+        pieces = min(plan.pieces, self.most_pieces(xb)) if plan.pieces > 1 else 1
         self._recompute(blocks, through_backward)
-        if pieces > 1: self._replace_forward(self.model, partial(self._in_pieces, pieces, count_items(xb)), ('pieces', pieces, count_items(xb)), through_backward)
+        if pieces > 1: self._split(pieces, count_items(xb), through_loss)
         return Plan(plan.parts if defers else plan.parts - {'logits'}, len(blocks), pieces)
 
     def _prepare(self, through_loss:Undo, through_backward:Undo) -> None:
-        if 'torch._dynamo' in sys.modules: through_backward.enter(torch.compiler.set_stance, 'force_eager')
+        run_uncompiled(through_backward)
         through_loss.append(partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()))
         torch.set_autocast_cache_enabled(False)  # It would hold a copy of every weight, and add up the pieces' gradients in 16 bits.
 
@@ -100,7 +94,9 @@ class Means:
         for recomputed in self.recomputed.values(): recomputed.require_no_writes()
 
     def before_weights_change(self) -> None:
-        if self.deferring: self.deferring.pin()
+        "See that whoever reads deferred logits later gets those that their batch had"
+        for head in [*self.heads]: head.pin()
+        self.heads.clear()
 
     def _replace_forward(self, module:Any, wrapper:Callable, key:Any, undo:Undo) -> None:
         "Until `undo` closes, a call to `module` goes to `wrapper(forward, args, kwargs)`. Wrappers with one `key` do the same."
@@ -131,6 +127,9 @@ class Means:
             x = _through(layers[done:block.run.start], x)
             x, done = self._call_recomputed(block, partial(_through, block.layers), (x,), {}), block.run.stop
         return _through(layers[done:], x)
+
+    def _split(self, pieces:int, size:int, undo:Undo) -> None:
+        self._replace_forward(self.model, partial(self._in_pieces, pieces, size), (pieces, size), undo)
 
     def _in_pieces(self, pieces:int, size:int, forward:Callable, args:tuple, kwargs:dict) -> Any:
         if count_items((args, kwargs)) != size: return forward(*args, **kwargs)  # A callback calls the model on something else.

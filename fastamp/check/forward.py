@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 import numpy as np, torch
 from torch import Tensor
+from ..budget.logits import excerpt
 from .outcomes import Fault, answers, loss_error, loss_floor, percent, predictions_in, tables, target_for, worst_column
 from .replay import Replay
 from .samples import SAMPLE_SIZE, columns, in_memory_order, relative_error, rms, sample, to_numpy
@@ -65,12 +66,12 @@ class Observed:
             outputs = predictions_in(tensors)
             self.tables, self.answers = [table for t in outputs for table in tables(t)], answers(outputs, self._targets)
         elif call.name == 'loss': self._see_loss(tensors)
-        else: self._samples[position], self.counts[position] = sample(tensors[0]), tensors[0].numel()
+        else: self._samples[position], self.counts[position] = sample(excerpt(tensors[0])), tensors[0].numel()
 
     def _see_call(self, position:int, call:Call, results:list[Tensor]) -> None:
         if position in self._ranges_at:
             for t in floats(results)[:1]:
-                self._ranges[position] = torch.stack(in_memory_order(t).aminmax())
+                self._ranges[position] = torch.stack(in_memory_order(excerpt(t)).aminmax())
                 if t.dtype is torch.float16: self.in_fp16.add(position)
         if call.name in _WEIGHTED: self.bias = call.inputs[2].given if len(call.inputs) == 3 else None
         elif call.name == 'batch_norm' and len(self.channels) < _NORMS and results[0].numel() >= 16*results[0].shape[1]:

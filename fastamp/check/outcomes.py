@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
 import numpy as np, torch
 from torch import Tensor
+from ..budget.logits import excerpt
 from .samples import columns, rms, sample, to_numpy, unmasked
 from ..utils.tensors import floats, tensors_in
 
@@ -140,7 +141,7 @@ def in_words(a:Agreement) -> str:
 
 def predictions_in(pred:Any) -> list[Tensor]:
     "The tensors of `pred` that are compared. A single number is a loss that the model returns."
-    return [t.as_subclass(Tensor) for t in floats(pred, objects=True) if t.ndim][:4]
+    return [excerpt(t).as_subclass(Tensor) for t in floats(pred, objects=True) if t.ndim][:4]
 
 def answers(outputs:list[Tensor], targets:Any) -> np.ndarray:
     "Up to 1,024 of the predicted classes, or of the predicted values"

@@ -6,7 +6,7 @@
 __all__ = ['Recording']
 
 # %% ../../nbs/api/check/10_recording.ipynb #0c27080b
-import math, sys
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from .forward import target_tables
 from .outcomes import Fault, predictions_in
 from .tape import Call, Tape
 from ..optim.gradients import grad_norms
+from ..utils.calls import run_uncompiled
 from ..utils.modules import label, named_modules
 from ..utils.tensors import floats, tensors_in
 from ..utils.undo import Undo
@@ -55,7 +56,7 @@ class Recording:
 
     def start(self, undo:Undo) -> None:
         "Record until `undo` closes. The model runs uncompiled and on one device, since the tape sees only this thread's Python."
-        if 'torch._dynamo' in sys.modules: undo.enter(torch.compiler.set_stance, 'force_eager')
+        run_uncompiled(undo)
         for m in self.policy.model.modules():
             if isinstance(m, nn.DataParallel): undo.shadow(m, device_ids=[])
         self.tape.follow(self.modules, undo)

@@ -9,6 +9,7 @@ __all__ = ['TwoWaySaver', 'Computed', 'rounding_errors']
 from typing import Any
 import torch
 from torch import Tensor
+from ..budget.logits import is_deferred
 from .replay import Replay
 from .samples import noise_like, relative_error, sample, to_numpy
 from .tape import Call, Slot, Tape
@@ -58,6 +59,7 @@ def rounding_errors(tape:Tape) -> dict[str, float]:
     replay, saver, errors = Replay(tape), TwoWaySaver(tape.device_type), dict[str, float]()
     def see(position:int, call:Call, results:list[Tensor]) -> None:
         if KINDS.get(call.name, 'positive') == 'positive' or call.in_loss: return  # A ReLU needs only the signs, which are kept.
+        if any(map(is_deferred, results)): return
         if not (call.autocast and call.grad and any(slot.may_quantize for slot in call.inputs)): return
         errors[call.module] = max(_error_in_8_bits(replay, call, saver), errors.get(call.module, 0.))
     replay.run(see)

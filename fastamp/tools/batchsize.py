@@ -6,31 +6,30 @@
 __all__ = []
 
 # %% ../../nbs/api/tools/07_batchsize.ipynb #89e06c27
-import gc, math, re
+import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from numbers import Real
-from typing import Any
 import torch
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
 from fastcore.basics import patch
 from ..utils.display import Table, in_units, mute_warnings, warn
-from ..utils.hardware import kernels, out_of_memory
+from ..utils.hardware import kernels
 from ..utils.modes import AMPMode
-from ..utils.memory import free_bytes
+from ..utils.memory import free_bytes, has_allocator_record, parse_budget
 from ..utils.ranks import Ranks
 from ..utils.undo import Undo, tidy
-from ..train.dryrun import DryRun, all_params, free_batch, play_batch
 from ..train.plugin import PRECISIONS, is_distributed
-from ..train.state import work_on_a_copy
+from ..train.state import state_of
 from ..lean.memory import PARTS
 from ..precision import MixedPrecision, present_options
-from .growth import find_reading
-from .loader import survey
+from .growth import find_items, require_growth
+from ..train.survey import survey
 from .tuned import keep_autotuning_open, step_cbs
-from ..train.footprint import Footprint, footprint, held, keeps_gradients
-from ..train.loop import guard_of
+from ..train.footprint import Footprint, held
+from ..train.meter import Meter
 
 # %% ../../nbs/api/tools/07_batchsize.ipynb #1b505aaa
 def largest_fit(
@@ -61,82 +60,55 @@ def largest_fit(
         if ran_out and too_big <= 1.01*max(fits): break  # The edge of real memory is not sharper than this.
     return max(fits)
 
-# %% ../../nbs/api/tools/07_batchsize.ipynb #020554f4
-_UNITS = {'': 1, 'b': 1} | {f'{prefix}{i}b': (1024 if i else 1000)**power for power, prefix in enumerate('kmgt', 1) for i in ('', 'i')}
-
-def in_bytes(budget:Any) -> float:
-    found = re.fullmatch(r'\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*', budget.lower()) if isinstance(budget, str) else None
-    n: Any = float(found[1])*_UNITS.get(found[2], _UNITS.get(found[2] + 'b', 0)) if found else budget
-    if isinstance(n, Real) and 0 < float(n) < math.inf: return float(n)
-    raise ValueError(f"`max_memory` must be a positive number of bytes, or a size such as '2GB' or '512 MiB', not {budget!r}.")
-
+# %% ../../nbs/api/tools/07_batchsize.ipynb #b5ee11fc
 def _free_share(learn:Learner, device:torch.device, fraction:float) -> float:
-    if device.type not in ('cuda', 'xpu'):
+    if not has_allocator_record(device):
         raise ValueError("Without a GPU, give `bs_find` a budget, such as `max_memory='4GB'`. Running out of memory here would kill the process.")
-    return fraction*free_bytes(device) + sum(held(learn, device))
+    return fraction*free_bytes(device) + held(learn, device).own
 
-# %% ../../nbs/api/tools/07_batchsize.ipynb #120b45bf
-class _Meter:
+# %% ../../nbs/api/tools/07_batchsize.ipynb #f4cc2a16
+class _Sizes:
     "Measures steps of any size"
-    def __init__(self, dry:DryRun, ranks:Ranks):
-        self.dry, self.learn, self.device, self.ranks = dry, dry.learn, dry.device, ranks
-        self.cbs, self.with_gradients = step_cbs(dry.learn), keeps_gradients(dry.learn)
-        self.seen = survey(dry, seconds=5)
-        dry.find_handlers(self.seen.typical)
-        self.reading = find_reading(dry.learn, self.seen.largest, lambda work: dry.play(work, self.cbs))
+    def __init__(self, meter:Meter, axis:int, ranks:Ranks):
+        self.meter, self.learn, self.ranks, self.cbs = meter, meter.learn, ranks, step_cbs(meter.learn)
+        self.seen, dl = survey(meter.dry, seconds=5), self.learn.dls.train
+        self.items = find_items(self.seen.largest, axis, getattr(dl, 'bs', None) or getattr(dl, 'batch_size', None))
+        require_growth(self.learn, self.items, lambda work: meter.play(work, self.cbs))
         self.found: dict[int, Footprint] = {}
-        self.gradient_bytes = 0
-
-    def _step(self, n:int) -> None:
-        try: play_batch(self.learn, self.reading.resized(n))
-        finally: free_batch(self.learn)
-
-    def _measure(self, n:int) -> Footprint:
-        for _ in range(12):  # The first steps make the optimizer's state, unless they are skipped.
-            self._step(min(n, 2))
-            if not self.ranks.any(getattr(guard_of(self.learn), 'skipped', False)): break
-        self.gradient_bytes = sum(p.numel()*(p.grad_dtype or p.dtype).itemsize for p in all_params(self.learn) if p.requires_grad)
-        return footprint(self.learn, self.device, lambda: self._step(n), self.with_gradients)
 
     def measure(self, n:int, cbs:list) -> Footprint|None:
         "`None` if memory ran out"
-        try:
-            with Undo() as undo:
-                work_on_a_copy(self.learn, undo)
-                self.learn.amp_state['scaler'].clear()  # A step holds the most while the loss scale is being searched for.
-                return self.dry.play(lambda: self._measure(n), cbs)
-        except RuntimeError as e:
-            if not out_of_memory(e, ran_smaller=n > 2): raise
-        gc.collect()
-        if self.device.type != 'cpu': torch.get_device_module(self.device).empty_cache()
-        return None
+        first, batch = partial(self.items.resized, min(n, 2)), partial(self.items.resized, n)
+        return self.meter.play(partial(self.meter.footprint, first, batch), cbs, is_larger=n > 2)
 
     def need(self, n:int) -> float:
         if found := self.measure(n, self.cbs): self.found[n] = found
-        return max(self.ranks.gather(sum(found) if found else math.inf))
+        return max(self.ranks.gather(found.own if found else math.inf))
 
-    def fixed(self) -> float: return max(self.ranks.gather(sum(self.found[min(self.found)][:3] if self.found else held(self.learn, self.device))))
+    def fixed(self) -> float:
+        smallest = self.found[min(self.found)] if self.found else held(self.learn, self.meter.device)
+        return max(self.ranks.gather(smallest.own - smallest.passing))
 
     def if_lean(self, n:int) -> Footprint|None:
         "The same step with `lean=True`, if the learner could have that and has not"
-        options: dict = dict(amp_mode='bf16' if kernels(self.device, AMPMode.BF16) in ('native', 'widened') else 'fp16') | present_options(self.learn)
-        if options.get('lean') == PARTS or self.ranks.size > 1: return None
-        lean = MixedPrecision(**{**options, 'lean': True, 'check': False, 'log': False})
+        options: dict = dict(amp_mode='bf16' if kernels(self.meter.device, AMPMode.BF16) in ('native', 'widened') else 'fp16') | present_options(self.learn)
+        if {*PARTS} <= {*options.get('lean', ())} or self.ranks.size > 1: return None
+        lean = MixedPrecision(**{**options, 'lean': [*PARTS, *options.get('lean', ())], 'check': False, 'log': False})
         with suppress(Exception): return self.measure(n, [*(cb for cb in self.cbs if not isinstance(cb, PRECISIONS)), lean])
         return None
 
 # %% ../../nbs/api/tools/07_batchsize.ipynb #80e22c10
-def _table(meter:_Meter, size:int, budget:float) -> Table:
-    used, gradients, notes = meter.found[size], meter.gradient_bytes, []
-    lean = meter.if_lean(size)
+def _table(sizes:_Sizes, size:int, budget:float) -> Table:
+    used, gradients, notes = sizes.found[size], sizes.meter.gradient_bytes, []
+    lean = sizes.if_lean(size)
     rows = [('weights', in_units(used.weights), ''), ('gradients', in_units(used.gradients or gradients), 'made as the activations are freed'*(not used.gradients)),
             ('optimizer state', in_units(used.optimizer), ''), ('activations', in_units(used.passing), 'with the batch, and all else that a step adds at its peak')]
-    if lean and (budget - sum(lean[:3]))/max(lean.passing, 1) > 1.3 and sum(lean) < .85*sum(used):
-        notes.append(f"`lean=True` would allow much more: with it, this step took {in_units(sum(lean))}.")
-    return Table(f"A step on {size} item{'s'*(size > 1)} peaks at {in_units(sum(used))}, of a budget of {in_units(budget)}", ['part', 'memory', ''], rows, notes)
+    if lean and (budget - sum(lean[:3]))/max(lean.passing, 1) > 1.3 and lean.own < .85*used.own:
+        notes.append(f"`lean=True` would allow much more: with it, this step took {in_units(lean.own)}.")
+    return Table(f"A step on {size} item{'s'*(size > 1)} peaks at {in_units(used.own)}, of a budget of {in_units(budget)}", ['part', 'memory', ''], rows, notes)
 
-def _warn_of_limits(learn:Learner, meter:_Meter, found:int, frozen:bool) -> None:
-    seen, size = meter.seen, meter.reading.size
+def _warn_of_limits(learn:Learner, sizes:_Sizes, found:int, frozen:bool) -> None:
+    seen, size = sizes.seen, sizes.items.size
     if frozen: warn(f"Some layers are frozen, and {found} items fit only while they are. After `unfreeze` a step needs more, so call `bs_find` again then.")
     if not seen.fixed_shapes and seen.n < len(learn.dls.train):
         warn(f"The batches vary in shape, and the answer is for the largest of the first {seen.n}. Leave room if a later one may be larger.")
@@ -149,23 +121,26 @@ def _warn_of_limits(learn:Learner, meter:_Meter, found:int, frozen:bool) -> None
 def bs_find(self:Learner,
     max_memory:float|str|None=None, # The budget, weights and optimizer state included: bytes, or a size such as '2GB' or '512 MiB'. Required on the CPU.
     fraction:float=0.8, # Without `max_memory`, the share of the GPU's free memory to use
-    verbose:bool=True # Show where the memory goes
+    verbose:bool=True, # Show where the memory goes
+    axis:int=0 # Where the batch's tensors have their items: 1 if time comes first
 ) -> int:
     "The largest batch size whose whole training step fits, in the learner's present precision and layout. It leaves no trace."
-    budget = None if max_memory is None else in_bytes(max_memory)
+    budget = parse_budget(max_memory)
+    if not isinstance(axis, int) or axis < 0: raise ValueError(f"`axis` must be 0, 1 or a later axis of the batch, not {axis!r}.")
     if not (isinstance(fraction, Real) and 0 < fraction <= 1): raise ValueError(f"`fraction` must be above 0 and at most 1, not {fraction!r}.")
     ranks = Ranks.world() if is_distributed(self) else Ranks()
     with Undo() as undo:
         mute_warnings(undo.append)
-        dry = DryRun(self, undo, steps=True)
+        meter = Meter(self, undo)
+        state_of(self).data['budget'] = {}  # Its plan was for another batch size.
         keep_autotuning_open(undo)
-        budget = min(ranks.gather(budget or _free_share(self, dry.device, fraction)))
-        meter, frozen = _Meter(dry, ranks), any(not p.requires_grad for params in self.opt.param_lists for p in params)
-        try: found = largest_fit(meter.need, meter.fixed, budget)
+        budget = min(ranks.gather(_free_share(self, meter.device, fraction) if budget in (None, 'auto') else budget))
+        sizes, frozen = _Sizes(meter, axis, ranks), any(not p.requires_grad for params in self.opt.param_lists for p in params)
+        try: found = largest_fit(sizes.need, sizes.fixed, budget)
         except MemoryError as e:
-            if (lean := meter.if_lean(2)) and sum(lean) <= budget: raise MemoryError(f"{e} With `lean=True`, two items take {in_units(sum(lean))}.") from None
+            if (lean := sizes.if_lean(2)) and lean.own <= budget: raise MemoryError(f"{e} With `lean=True`, two items take {in_units(lean.own)}.") from None
             raise
-        table = _table(meter, found, budget) if verbose and not rank_distrib() else None
+        table = _table(sizes, found, budget) if verbose and not rank_distrib() else None
     if table: table.show()
-    _warn_of_limits(self, meter, found, frozen)
+    _warn_of_limits(self, sizes, found, frozen)
     return found

@@ -27,16 +27,19 @@ from ..layout import ChannelsLast, set_layout_cb
 from ..lean.memory import PARTS
 from ..precision import MixedPrecision, present_options, reject_unknown, set_precision
 from .check import examine, repairs_for
-from .loader import survey
+from ..train.meter import lasting, park
+from ..train.search import settle_plan
+from ..train.survey import survey
 from .race import Runner, gap, is_tied, race, winner
 from .tuned import Tuned, set_cuda_flags, step_cbs
 from ..train.dryrun import DryRun, fit_device, free_batch, play_batch
-from ..train.footprint import footprint, keeps_gradients
+from ..train.footprint import keeps_gradients
 from ..train.loop import BatchGuard, guard_of
 from ..train.state import state_of
 from ..utils import hardware
 from ..utils.display import Table, in_units, mute_warnings, one_line, warn
 from ..utils.hardware import device_name, has_tf32, out_of_memory, require, synchronize
+from ..utils.memory import peak_bytes
 from ..utils.modes import AMPMode, mode_or_fp32
 from ..utils.modules import is_compiled, resolve
 from ..utils.ranks import Ranks
@@ -157,7 +160,7 @@ class Timer:
         "The typical time of a step, over about a tenth of a second"
         last = self._warm_up(setup)
         if self.as_it_was and not (setup.memory or setup.compile) and self.device.type in ('cpu', 'cuda', 'xpu'):
-            setup.memory = sum(footprint(self.learn, self.device, self._step, self.with_gradients))
+            setup.memory = lasting(self.learn, self.device, self.with_gradients).own + peak_bytes(self.device, self._step)
         n = min(50, math.ceil(.1/max(self.ranks.gather(last))))
         return median(self._step() for _ in range(n))
 
@@ -237,7 +240,8 @@ class Search:
     def run(self, setups:list[Setup], compile:bool|str|None, searches_kernels:bool) -> tuple[Setup, list[str]]:
         "The best set-up, and notes for the user. Its variants that were tried are added to `setups`."
         cost, theirs = self.compile_seconds(), is_compiled(self.learn.model)
-        if compile is None and present_options(self.learn).get('lean'): compile = False  # A compiled model cannot be lean.
+        options = present_options(self.learn)
+        if compile is None and (options.get('lean') or options.get('max_memory')): compile = False  # A compiled model cannot be lean.
         may_compile = compile is None and not theirs and self.device.type in ('cpu', 'cuda') and cost < .6*self.budget
         with Undo() as undo:
             if theirs: undo.enter(torch.compiler.set_stance, 'force_eager')  # Each set-up would compile it anew.
@@ -283,6 +287,7 @@ def as_typed(precision:MixedPrecision, learn:Learner) -> dict:
     "The options of `precision` that are not defaults, as plain values"
     kept = [name for wanted in precision.keep_fp32 for name in ([wanted] if isinstance(wanted, str) else resolve(learn.model, wanted, strict=False))]
     options = dict(lean=precision.lean == PARTS or [*precision.lean], keep_fp32=kept, autocast_kwargs=precision.autocast_kwargs, log=precision.log)
+    options['max_memory'] = precision.max_memory
     options = {name: value for name, value in options.items() if value} | precision.kwargs
     return options if precision.check is True else options | dict(check=precision.check)
 
@@ -327,6 +332,15 @@ def _apply(learn:Learner, setup:Setup, tuned:Tuned, options:dict, verdict:Verdic
     return learn
 
 # %% ../../nbs/api/tools/05_fast.ipynb #231a94cf
+def _settle_plan(learn:Learner, precision:MixedPrecision) -> None:
+    "All set-ups are timed under one plan. The fit searches again for the one that has won."
+    with Undo() as undo:
+        undo.enter(learn.added_cbs, [precision])
+        if learn.opt is None:
+            undo.shadow(learn, opt=None)
+            learn.create_opt()
+        settle_plan(learn, precision)
+
 @patch
 @tidy
 @delegates(MixedPrecision, but=['fused'])
@@ -344,7 +358,7 @@ def to_fast(self:Learner,
     _validate(amp_mode, compile, budget, kwargs, channels_last=channels_last, tf32=tf32, kernels=kernels)
     device, ranks, options = fit_device(self), Ranks.world(), present_options(self, fused=True) | kwargs
     precision = MixedPrecision(**options)
-    setups = candidates(self, device, amp_mode, channels_last, tf32, kernels=kernels in (None, True), is_lean=bool(precision.lean))
+    setups = candidates(self, device, amp_mode, channels_last, tf32, kernels=kernels in (None, True), is_lean=bool(precision.lean or precision.max_memory))
     if amp_mode is not None and setups[0].mode: require(device, setups[0].mode)
     if len(setups) == 1 and compile is not None and None not in (amp_mode, channels_last):
         setup = replace(setups[0], compile=compile)
@@ -352,8 +366,10 @@ def to_fast(self:Learner,
         return _apply(self, setup, tuned_cb(setup, device, fixed_shapes, precision.check), options)
     if num_distrib() > ranks.size: raise RuntimeError("Call `to_fast` inside `with learn.distrib_ctx():`, so that all ranks make the same choice.")
     verbose, first_race = verbose and not rank_distrib(), len(setups)
+    if precision.max_memory and setups[0].mode: _settle_plan(self, MixedPrecision(**{**options, 'amp_mode': setups[0].mode}))
     with Undo() as undo:
         mute_warnings(undo.append)
+        park(self, undo)
         dry = DryRun(self, undo, steps=True)
         as_it_was = present_setup(self) if ranks.any(verbose) else None
         if kwargs: undo.enter(self.added_cbs, [precision])  # The search reads its options from the learner.

@@ -10,7 +10,7 @@ from copy import deepcopy
 from typing import Any
 from fastai.learner import Learner
 from fastcore.basics import patch
-from ..utils.display import Table
+from ..utils.display import Table, in_units
 from ..check.outcomes import Agreement, FIGURES, in_words
 from ..check.plots import plot_history
 from ..train.messages import SWITCH_NAMES
@@ -31,6 +31,8 @@ class AMPReport:
         self.steps, self.skipped, self.keep_fp32 = record['steps'], record['skipped'], ran.get('keep_fp32', {})
         self.loss_scale = record['scaler'].get('scale') if self.amp_mode == 'fp16' and SCALE not in ran['off'] else None
         self.lean, self.spared = ran.get('lean', []), ran.get('spared', {})
+        memory: Any = ran.get('memory', {})
+        self.plan, self.larger_batches, self.max_memory, self.peak = map(memory.get, ('plan', 'larger_batches', 'budget', 'peak'))
         self.weights, self.optimizer = ran.get('weights'), ran.get('optimizer')
         self.versions = dict(zip(('fastamp', 'torch', 'fastai'), ran.get('versions', [])))
         self.modes = dict(record['modes'])
@@ -49,15 +51,21 @@ class AMPReport:
         narrow = dict(mixed_precision_training='Native AMP', amp_mode=self.amp_mode) if self.amp_mode in ('fp16', 'bf16') else {}
         details = dict(device=self.device, layout=self.layout, kernels=self.kernels, steps=self.steps, skipped_steps=self.skipped,
                        loss_scale=self.loss_scale, keep_fp32=', '.join(self.keep_fp32) or None, amp_check=self.check, lean=', '.join(self.lean) or None,
+                       max_memory=self.max_memory, peak_memory=self.peak, memory_plan=self.plan if self.max_memory else None,
                        steps_by_mode=self._by_mode(), weights_dtype=self.weights, optimizer_dtype=self.optimizer)
         details |= {f'{name}_version': number for name, number in self.versions.items()}
         return narrow | {k: v for k, v in details.items() if v is not None}
 
     def _by_mode(self) -> str|None: return ', '.join(f'{n:,} {mode}' for mode, n in self.modes.items()) if len(self.modes) > 1 else None
 
+    def _memory_rows(self) -> list[tuple[str, Any]]:
+        if not self.max_memory: rows = [('lean', ', '.join(self.lean))]
+        else: rows = [('memory', f'a step peaks at {in_units(self.peak)}, of a budget of {in_units(self.max_memory)}'), ('to fit it', self.plan)]
+        return [*rows, ('for the largest batches', self.larger_batches)]
+
     def _table(self) -> Table:
         rows = [('mode', self.amp_mode or 'no training on record'), ('device', self.device), ('layout', self.layout), ('kernels', self.kernels),
-                ('weights', self.weights), ('optimizer state', self.optimizer), ('lean', ', '.join(self.lean)),
+                ('weights', self.weights), ('optimizer state', self.optimizer), *self._memory_rows(),
                 ('steps', f'{self.steps:,}'), ('steps by mode', self._by_mode()), ('skipped', f'{self.skipped:,}'),
                 ('loss scale', self.loss_scale and f'{self.loss_scale:g}'),
                 ('check', self.check or (None if self._serving else 'not run')), ('against fp32', self._agreement and in_words(self._agreement)),

@@ -12,6 +12,7 @@ from functools import partial
 from traceback import clear_frames
 from typing import Any
 from torch import nn
+from ..budget.logits import last_width
 from ..cast.fast import may_convolve
 from ..cast.policy import CastPolicy
 from ..cast.tf32 import cudnn_uses_tf32, uses_tf32
@@ -78,10 +79,13 @@ class Checker:
 
     # Recording
 
+    def decide(self, batch:Batch, policy:CastPolicy) -> None:
+        "Whether the batch is to be checked. All its attempts keep to that."
+        if batch.is_due is None: batch.is_due = self.enabled and not self.has_fallen_back and self._is_due(batch, policy)
+
     def start(self, batch:Batch, policy:CastPolicy) -> None:
         "Record this attempt if it is to be checked, or else from where a module runs that no check has seen"
         if not self.enabled or self.has_fallen_back and not batch.is_trial: return
-        if batch.is_due is None: batch.is_due = self._is_due(batch, policy)
         if batch.is_due: return self._record(batch, policy)
         if self.is_opaque or self._checks_only_once() or self.schedule.backlogs[_stage(batch)].failures: return
         for name, m in self.schedule.idle.get(_stage(batch), {}).items():
@@ -106,6 +110,7 @@ class Checker:
     def _record(self, batch:Batch, policy:CastPolicy) -> None:
         quantizes = self.repairs.quantizes and not self.is_opaque
         batch.recording = Recording(policy, self.learn.xb, self._switches(policy), quantizes, self.passed)
+        if 'logits' in batch.plan.parts: batch.recording.tape.last_width = last_width(policy.model)
         batch.recording.start(batch.through_tape)
 
     def _call_unseen(self, batch:Batch, policy:CastPolicy, name:str, m:nn.Module, /, *args:Any, **kwargs:Any) -> Any:

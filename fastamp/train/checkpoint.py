@@ -56,7 +56,8 @@ def _save(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
 @tidy
 def _load(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -> Any:
     if learn.opt is None: learn.create_opt()
-    is_lean = bool(getattr(precision_of(learn), '__dict__', {}).get('lean'))  # The file's fp32 moments may not fit on the device.
+    options = getattr(precision_of(learn), '__dict__', {})
+    is_lean = bool(options.get('lean') or options.get('max_memory'))  # The file's fp32 moments may not fit on the device.
     if not args and kwargs.get('device') is None and (is_lean or is_distributed(learn)): kwargs['device'] = 'cpu' if is_lean else fit_device(learn)
     load_opt_state, found = getattr(learn.opt, 'load_state_dict', None), []
     def load_state_dict(opt_state:dict) -> Any:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['shaping_cbs', 'fit_device', 'state_owners', 'all_params', 'snapshot_learner', 'protect_hooks', 'in_dry_run',
-           'play_batch', 'has_targets', 'free_batch', 'DryRun']
+           'is_measuring', 'play_batch', 'has_targets', 'free_batch', 'DryRun']
 
 # %% ../../nbs/api/train/06_dryrun.ipynb #88b943cc
 import inspect
@@ -104,6 +104,10 @@ def protect_hooks(model:nn.Module, undo:Undo) -> None:
 # %% ../../nbs/api/train/06_dryrun.ipynb #55393c33
 def in_dry_run(learn:Learner) -> bool: return '_in_dry_run' in vars(learn)
 
+def is_measuring(learn:Learner) -> bool:
+    "Whether this is a dry run that steps. It wants the time or the memory of one set-up, so running out of memory is an answer."
+    return vars(learn).get('_is_measuring', False)
+
 def _play_stage(learn:Learner, stage:str, work:Callable) -> Any:
     "Run a stage with its `before_` event, and without its `after_` event"
     def with_events(run:Callable) -> Any:
@@ -160,7 +164,7 @@ class DryRun:
         snapshot = snapshot_learner(learn, undo, self.device, [learn.opt, learn.opt_func], copy_all=steps)
         if not steps: snapshot.watch(undo)
         undo.shadow(learn.dls, _device=self.device)
-        undo.shadow(learn, _in_dry_run=True, save=noop, export=noop)
+        undo.shadow(learn, _in_dry_run=True, _is_measuring=steps, save=noop, export=noop)
         undo.enter(torch.enable_grad)
         learn.model = unwrap(learn.model, keep_compiled=True).to(self.device)
         if learn.opt is None: learn.create_opt()
@@ -227,9 +231,9 @@ class DryRun:
                     snapshot_learner(learn, undo, self.device, []).watch(undo)
                     return self.play(partial(play_batch, learn, batch, partial(_forward, learn, with_loss)), stage=stage)
             except Exception as error:  # If no handler helps, the real work raises it again.
-                if out_of_memory(error) or not self._allow_more(error): return
+                if out_of_memory(error) or not self.allow_more(error): return
 
-    def _allow_more(self, error:Exception) -> bool:
+    def allow_more(self, error:Exception) -> bool:
         "Allow the next handlers that might prevent `error`. Returns whether there were any left."
         raised_it = [cb for cb in self.cbs if f'occured in `{type(cb).__name__}`' in str(error)]  # fastai's words
         for cbs, events in (raised_it, _START_EVENTS), (raised_it, _LOSS_EVENTS), (self.cbs, _LOSS_EVENTS), (self.cbs, _START_EVENTS):

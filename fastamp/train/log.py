@@ -23,7 +23,7 @@ from ..lean.compact import form_of
 from ..lean.forms import Split
 from ..lean.moments import Quantized, contents, states_of
 from .plugin import in_lr_find, layout_of
-from .state import Checked, Ran, VERSION
+from .state import Checked, Ran, RanInMemory, VERSION
 from ..utils.hardware import device_name
 from ..utils.modules import SWITCHES
 from ..utils.undo import Undo
@@ -82,12 +82,12 @@ def describe_check(checked:Checked|None) -> Any:
     off = {name: why for name, why in checked['repairs'].items() if name in SWITCHES}
     return dict(verdict=checked['verdict'], agreement={} if checked['fallback'] else checked['agreement'], off=off)
 
-def describe_run(learn:Learner, policy:CastPolicy, checked:Checked|None=None, lean:Sequence[str]=()) -> Ran:
+def describe_run(learn:Learner, policy:CastPolicy, checked:Checked|None=None, lean:Sequence[str]=(), memory:RanInMemory|None=None) -> Ran:
     "How the learner's steps are running"
     layout, weights = layout_of(learn), [*learn.model.parameters()]
     is_last = layout and layout._in_use or has_channels_last_weights(weights)
     return Ran(mode=str(policy.mode or 'fp32'), device=device_name(policy.device), layout='channels_last' if is_last else 'contiguous',
-               kernels=policy.kernels, keep_fp32=dict(policy.keep_fp32), lean=[*lean],
+               kernels=policy.kernels, keep_fp32=dict(policy.keep_fp32), lean=[*lean], memory=memory or {},
                spared=checked['spared'] if checked and 'activations' in lean else {},
                weights=_weight_formats(weights), optimizer=_optimizer_formats(learn.opt),
                versions=[VERSION, str(torch.__version__), fastai.__version__]) | describe_check(checked)

@@ -6,7 +6,6 @@
 __all__ = ['Ceiling', 'ceilings']
 
 # %% ../../nbs/api/utils/16_ceiling.ipynb #31ab0ddd
-import sys
 from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
@@ -14,9 +13,9 @@ from weakref import ref
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from .calls import OperatorMode, is_foreign, map_args, tensors_of
+from .calls import OperatorMode, is_foreign, map_args, run_uncompiled, tensors_of
 from .display import in_units
-from .memory import has_allocator_record
+from .memory import allocated_bytes, has_allocator_record
 from .undo import Undo
 
 # %% ../../nbs/api/utils/16_ceiling.ipynb #8e2da701
@@ -50,7 +49,7 @@ class Ceiling(OperatorMode):
     ):
         super().__init__(self._run)
         self.device, self.limit = device, limit
-        self.was_hit = self.is_lifted = False
+        self.was_hit = False
         self.needs: dict[tuple, int] = {}  # Bytes, for each kind of call
         self.storages: dict[int, ref] = {}  # Those that have been counted and are alive
         self.counted = self.most_counted = 0
@@ -58,15 +57,14 @@ class Ceiling(OperatorMode):
 
     def start(self, undo:Undo) -> None:
         "Act until `undo` closes. Compiled code runs uncompiled, so that its operators are seen."
-        if 'torch._dynamo' in sys.modules: undo.enter(torch.compiler.set_stance, 'force_eager')
+        run_uncompiled(undo)
         undo.append(self.storages.clear)
         undo.enter(lambda: self)
 
-    def used(self) -> int:
-        return torch.get_device_module(self.device).memory_allocated(self.device) if has_allocator_record(self.device) else self.counted
+    def used(self) -> int: return allocated_bytes(self.device) + self.counted
 
     def _run(self, func:Any, args:tuple, kwargs:dict) -> Any:
-        if self.is_lifted or not _allocates(func) or _on_fake_tensors(): return func(*args, **kwargs)
+        if not _allocates(func) or _on_fake_tensors(): return func(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             needed = self._need(func, args, kwargs)
             if needed and self.used() + needed > self.limit:

@@ -89,15 +89,16 @@ def pick_items(
     x:Any, # A batch, or a part of one
     size:int, # How many items it has
     picked:Sequence[int],
-    time_first:bool=False, # Look for the items in a tensor's second dimension, before its first
+    axis:int=0, # Where a tensor has them. If it is not that long there, the first is tried.
     ragged:bool=False # Take a list of `size` things of one kind to have one for each item
 ) -> Any:
     "The items `picked` from `x`"
-    def pick(part:Any) -> Any: return pick_items(part, size, picked, time_first, ragged)
+    def pick(part:Any) -> Any: return pick_items(part, size, picked, axis, ragged)
     if isinstance(x, Tensor):
-        if (axis := next((d for d in ((1, 0) if time_first else (0,)) if d < x.ndim and x.shape[d] == size), None)) is None: return x
-        if isinstance(picked, range): return x.narrow(axis, picked.start, len(picked))
-        return x.index_select(axis, torch.tensor(picked, device=x.device))
+        dim = next((d for d in (axis, 0) if d < x.ndim and x.shape[d] == size), None)
+        if dim is None: return x
+        if isinstance(picked, range): return x.narrow(dim, picked.start, len(picked))
+        return x.index_select(dim, torch.tensor(picked, device=x.device))
     if _is_one_for_each(x, size, ragged): return type(x)(x[i] for i in picked)
     if type(x) in (list, tuple): return type(x)(map(pick, x))
     return {k: pick(v) for k, v in x.items()} if type(x) is dict else map_tensors(pick, x)
