@@ -1,4 +1,4 @@
-import os, sys, warnings
+import gc, os, sys, warnings
 
 os.environ.setdefault('MPLBACKEND', 'Agg')
 os.environ.setdefault('USE_HUB_KERNELS', '0')  # On CUDA, transformers would download kernels.
@@ -9,7 +9,7 @@ import pytest
 import torch
 from fastai.torch_core import defaults
 
-import fastamp.utils.hardware
+import fastamp.lean.backend, fastamp.utils.hardware
 from helpers import assert_no_leak
 
 
@@ -36,6 +36,17 @@ def cuda(monkeypatch):
     if not torch.cuda.is_available(): pytest.skip('no CUDA device')
     monkeypatch.setattr(defaults, 'use_cuda', True)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False): yield 'cuda'
+
+
+@pytest.fixture
+def card(cuda, monkeypatch):
+    "Sets how many more bytes the stand-in has. `lean` uses torch's operators, which need more memory and less of the interpreter's time."
+    fakecuda = sys.modules.get('fakecuda') or pytest.skip('it steers the stand-in')
+    monkeypatch.setattr(fastamp.lean.backend, '_has_kernels', lambda device_type: False)
+    gc.collect()
+    whole, used = fakecuda.capacity(), torch.cuda.memory_allocated()
+    yield lambda size: fakecuda.capacity(used + size)
+    fakecuda.capacity(whole)
 
 
 NATIVE = [str(m) for m in fastamp.AMPMode if fastamp.utils.hardware.kernels(torch.device('cpu'), m) == 'native']

@@ -80,6 +80,7 @@ def assert_no_leak(learn=None):
     assert torch.autocast_increment_nesting() == 1
     torch.autocast_decrement_nesting()
     assert torch._C._is_torch_function_enabled() and not torch.is_inference_mode_enabled()
+    assert not torch._C._len_torch_dispatch_stack() and torch.is_autocast_cache_enabled()
     assert not torch.overrides._get_current_function_mode_stack() and not registry.users and not registry.active and not _watches
     if learn is None: return
     assert not any('forward' in vars(m) or is_stand_in(m) for m in learn.model.modules())

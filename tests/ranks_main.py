@@ -34,11 +34,11 @@ class Talks(nn.Module):
         return self.inner(x)
 
 
-def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), model=mlp, init_scale=256, **options):
+def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), model=mlp, init_scale=256, talks=True, **options):
     set_seed(0)
     items = list(zip(x := torch.randn(192, 8), x[:, :1]))
     dls = DataLoaders.from_dsets(items, items[:32], bs=16, num_workers=0)
-    learn = quiet(Learner(dls, model().append(Talks()), loss or nn.MSELoss(), cbs=cbs)).to_fp16(amp_mode=mode, init_scale=init_scale, **options)
+    learn = quiet(Learner(dls, model().append(Talks() if talks else nn.Identity()), loss or nn.MSELoss(), cbs=cbs)).to_fp16(amp_mode=mode, init_scale=init_scale, **options)
     with caught() as warned, learn.distrib_ctx(cpu=True, sync_bn=False, kwargs_handlers=[DistributedDataParallelKwargs(**dict(ddp))]):
         extra = before(learn)
         learn.fit(2, 1e-2)
@@ -90,7 +90,48 @@ def tune(learn):
     return [type(cb).__name__ for cb in learn.cbs if 'fastamp' in type(cb).__module__], learn.bs_find(2**(20 + RANK))
 
 
+class Fails(torch.autograd.Function):
+    "Raises an error of `Fails.errors` in the pass that it is listed for"
+    errors = []
+    @staticmethod
+    def raise_for(when):
+        if Fails.errors and Fails.errors[0][0] == when: raise Fails.errors.pop(0)[1]('on purpose')
+    @staticmethod
+    def forward(ctx, x): return Fails.raise_for('forward') or x.clone()
+    @staticmethod
+    def backward(ctx, grad): return Fails.raise_for('backward') or grad
+
+class Halfway(nn.Module):
+    def forward(self, x): return Fails.apply(x)
+
+def failing(): return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 16), Halfway(), nn.Linear(16, 16), nn.Linear(16, 1))
+
+def on_one_rank(mode, when, times, batch, error=torch.OutOfMemoryError, training=True, **options):
+    "The weights at the end, or the class of the error that this rank gets"
+    def before_batch(cb):
+        if RANK == 1 and (cb.training, cb.iter, cb.epoch) == (training, batch, 0): Fails.errors = [(when, error)]*times
+    try: return run(mode, Callback(before_batch=before_batch), model=failing, ddp=dict(bucket_cap_mb=1e-4), talks=False, **options)['weights']
+    except Exception as e: return 'memory' if isinstance(e, MemoryError) and isinstance(e, torch.OutOfMemoryError) else type(e).__name__
+    finally: Fails.errors = []
+
+def one_rank_in_trouble():
+    places = [(when, batch) for when in ('forward', 'backward') for batch in (0, 1)]  # The first is checked.
+    return dict(healthy=on_one_rank('bf16', '', 0, 0), recovers=[on_one_rank('bf16', when, 2, batch) for when, batch in places],
+                full=[on_one_rank(mode, when, 99, batch) for when, batch in places for mode in ('bf16', 'fp16')],
+                validating=[on_one_rank('bf16', 'forward', 99, 0, training=False, check=check) for check in (True, False)],
+                other=[on_one_rank('bf16', when, 99, 1, KeyError) for when in ('forward', 'backward')])
+
+def tall(): return nn.Sequential(nn.Linear(8, 256), *(nn.Linear(256, 256) for _ in range(6)), nn.Linear(256, 1))
+
+def budgets():
+    "Only one rank is short of memory"
+    try: run('bf16', model=tall, max_memory=['1GB', '1MB'][RANK], talks=False)
+    except MemoryError as e: error = str(e)
+    return error, run('bf16', model=tall, max_memory=['1GB', '7.5MB'][RANK], talks=False)
+
+
 if __name__ == '__main__':
+    torch.save((one_rank_in_trouble(), budgets()), f'memory{RANK}.pt')
     torch.save(dict(
         fp16=run('fp16', on_rank_1(torch.nan, fourth)), bf16=run('bf16', on_rank_1(torch.nan, fourth)), loss=run('fp16', before=infinite_loss),
         first=run('fp16', on_rank_1(1e5, lambda cb: cb.training), lambda learn: list(learn.check_amp(verbose=False).keep_fp32)),

@@ -118,7 +118,7 @@ def test_it_runs_its_answer_on_any_batch(name):
     run, layer, batch, loss = BATCHES[name]
     learn = Learner(DataLoaders([batch]*3, [batch]), Counting(run, layer(8, 8)), loss or nn.MSELoss()).to_bf16()
     SIZES.clear()
-    assert type(answer := learn.bs_find('200 kB')) is int and answer > 20 and answer in SIZES and answer + 1 in SIZES
+    assert type(answer := learn.bs_find('200 kB', axis=int('time first' in name))) is int and answer > 20 and answer in SIZES and answer + 1 in SIZES
 
 
 @pytest.mark.parametrize('run, x', [(lambda layer, x: layer(x).view(4, 3, 8).mean(1), torch.ones(12, 8)),
@@ -126,6 +126,13 @@ def test_it_runs_its_answer_on_any_batch(name):
 def test_it_says_when_it_cannot_grow_a_batch(run, x):
     learn = Learner(DataLoaders([(x, torch.ones(4, 1))]*2, []), Counting(run, nn.Linear(8, 8)), nn.MSELoss())
     with no_trace(learn), pytest.raises(ValueError, match='cannot tell how to grow'): learn.bs_find('1MB')
+
+
+@pytest.mark.parametrize('name', ['time first', 'time first, square', 'time first, by a cell'])
+def test_a_wrong_axis_gets_an_error_that_names_the_argument(name):
+    run, layer, batch, loss = BATCHES[name]
+    learn = Learner(DataLoaders([batch]*3, [batch]), Counting(run, layer(8, 8)), loss or nn.MSELoss()).to_bf16()
+    with pytest.raises(ValueError, match='`axis=1`'): learn.bs_find('200 kB')
 
 
 def test_the_models_own_error_is_raised():

@@ -16,6 +16,11 @@ def test_ranks_agree():
     try: assert [p.wait(timeout=120) for p in ranks] == [0, 0]
     finally:
         for p in ranks: p.kill()
+    for rank in range(2):
+        trouble, (error, planned) = torch.load(f'memory{rank}.pt')
+        for weights in trouble['recovers']: assert_same(weights, trouble['healthy'])
+        assert {*trouble['full'], *trouble['validating']} == {'memory'} and trouble['other'] == [['RankFailed', 'KeyError'][rank]]*2
+        assert ['Another rank', 'does not fit'][rank] in error and 'remainder' in planned['held']
     first, second = (torch.load(f'rank{r}.pt') for r in range(2))
     assert_same(first['static']['weights'], first['unchecked']['weights'])
     torch.testing.assert_close(first['lean']['weights'], first['whole']['weights'], atol=.02, rtol=0)

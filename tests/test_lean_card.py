@@ -14,16 +14,6 @@ pytestmark = pytest.mark.skipif('fakecuda' not in sys.modules, reason='it steers
 fakecuda = sys.modules.get('fakecuda')
 
 
-@pytest.fixture
-def card(cuda, monkeypatch):
-    "Sets how many more bytes the card has. The step is the eager one, which needs more memory and less of the interpreter's time."
-    monkeypatch.setattr(backend, '_has_kernels', lambda device_type: False)
-    gc.collect()
-    whole, used = fakecuda.capacity(), torch.cuda.memory_allocated()
-    yield lambda size: fakecuda.capacity(used + size)
-    fakecuda.capacity(whole)
-
-
 class Adapted(nn.Module):
     def __init__(self): super().__init__(); self.base, self.a, self.b = nn.Linear(256, 256).requires_grad_(False), nn.Linear(256, 16), nn.Linear(16, 256)
     def forward(self, x): return self.base(x) + self.b(self.a(x))

@@ -28,6 +28,6 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     script = "import fastamp.demo, importlib.metadata as m; assert 'site' in fastamp.utils.modes.__file__; print(*(r for r in m.requires('fastamp') if ';' not in r))"
     out = subprocess.run([sys.executable, '-c', script], env=os.environ | dict(PYTHONPATH='site'), check=True, capture_output=True, text=True).stdout
     needs = {r.name: r.specifier for r in map(Requirement, out.split())}
-    assert list(needs) == ['torch', 'fastai', 'fastcore']
+    assert list(needs) == ['torch', 'fastai', 'fastcore', 'psutil']
     assert [v for v in ('2.11.0', '2.15.0', '2.16.0', '2.17.0') if v not in needs['torch']] == ['2.16.0', '2.17.0']
     subprocess.run([sys.executable, '-m', 'fastamp.demo', '--epochs', '1'], env=os.environ | dict(PYTHONPATH='site'), check=True)

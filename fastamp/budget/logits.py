@@ -13,7 +13,7 @@ from weakref import WeakSet, ref
 import torch, torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function
-from .scores import Head, Scores, gradients_of, nll_loss, statistics
+from .scores import Head, Scores, gradients_of, nll_loss, statistics, sum_of
 from ..lean.compact import PassesForFp32
 from ..lean.saver import hooks_on_top
 from ..lean.uses import unseen
@@ -140,21 +140,22 @@ def _each_value(x:Logits, call:Callable) -> tuple|None:
 
 def _with_bias(x:Logits, bias:Tensor) -> tuple|None:
     scores, dtype = x.scores, torch.promote_types(x.dtype, bias.dtype)
-    is_bias = type(bias) in (Tensor, nn.Parameter) and 0 < bias.ndim <= x.ndim and bias.numel() == bias.shape[-1] == x.shape[-1]
+    is_bias = is_ordinary(bias) and 0 < bias.ndim <= x.ndim and bias.numel() == bias.shape[-1] == x.shape[-1]
     if not (is_bias and _is_last(x)) or scores.steps or scores.is_log_softmax or dtype.itemsize > 4: return None
-    bias = bias.flatten() + (0 if scores.bias is None else scores.bias)
-    return scores._replace(bias=bias, steps=(lambda t: t.to(dtype),)), torch.empty_like(_meta(x), dtype=dtype)
+    total = _plain(bias).flatten() + (0 if scores.bias is None else scores.bias)
+    return scores._replace(bias=total, terms=(*scores.terms, bias), steps=(lambda t: t.to(dtype),)), torch.empty_like(_meta(x), dtype=dtype)
 
-def _joined(parts:list) -> tuple|None:
-    "The pieces of one batch, from the same layer"
-    def origin(t:Any) -> Any: return (t.scores.head, t.scores.axis, len(t.scores.steps), t.scores.is_log_softmax, t.dtype)
-    first = parts[0]
-    if any(origin(t) != origin(first) for t in parts) or not first.scores.axis: return None
-    return first.scores._replace(hidden=torch.cat([t.scores.hidden for t in parts])), torch.cat([*map(_meta, parts)])
+def _joined(parts:list) -> tuple: return parts[0].scores._replace(hidden=torch.cat([t.scores.hidden for t in parts])), torch.cat([*map(_meta, parts)])
+
+def _cat_deferred(parts:list[Tensor]) -> Tensor:
+    "A torch function, so that the check's tape records it"
+    return handle_torch_function(_cat_deferred, parts, parts) if all(map(is_deferred, parts)) else torch.cat(parts)
 
 def join_logits(parts:list[Tensor]) -> Tensor:
-    "`torch.cat`, for tensors that the same code has made. `Logits` stay deferred."
-    return handle_torch_function(join_logits, parts, parts) if all(map(is_deferred, parts)) else torch.cat(parts)
+    "`torch.cat`, for tensors that the same code has made. `Logits` from one layer stay deferred."
+    def origin(t:Any) -> tuple: return t.scores.head, t.scores.axis, len(t.scores.steps), t.scores.is_log_softmax, *map(id, t.scores.terms)
+    is_one = all(is_deferred(t) and t.scores.axis for t in parts) and len({*map(origin, parts)}) == 1
+    return _cat_deferred(parts) if is_one else torch.cat(parts)
 
 def _described(func:Callable, name:str, x:Logits, args:tuple, kwargs:dict) -> tuple|None:
     "The `Scores` of the call's result, and a meta tensor like it"
@@ -191,14 +192,14 @@ def _reduced(name:str, x:Logits, args:tuple, kwargs:dict) -> Tensor|None:
     scores = x.scores
     if name == 'cross_entropy': return _loss(x, scores._replace(is_log_softmax=True), *args, **kwargs)
     if name == 'nll_loss': return _loss(x, scores, *args, **kwargs)
-    if name == 'sum' and not (args or kwargs): return statistics(scores).total.sum()
+    if name == 'sum' and not (args or kwargs): return sum_of(scores).sum()
     if name == 'gather' and len(args) == 2 and _is_over_classes(x, args[:1], kwargs):
         index = _plain(args[1]).movedim(scores.axis, -1)
         if index.shape == (*scores.hidden.shape[:-1], 1): return statistics(scores, index).picked.unsqueeze(scores.axis)
     if tensors_of((args, kwargs)) or not _is_over_classes(x, args, kwargs): return None
     if name == 'argmax': return scores.argmax()
     if name == 'logsumexp': return statistics(scores).log_sum
-    if name in ('sum', 'mean'): return statistics(scores).total/(scores.classes if name == 'mean' else 1)
+    if name in ('sum', 'mean'): return sum_of(scores)/(scores.classes if name == 'mean' else 1)
     return None
 
 def _on_host(x:Logits) -> Tensor:
@@ -209,7 +210,7 @@ def _on_host(x:Logits) -> Tensor:
     return torch.cat(parts).view(*scores.hidden.shape[:-1], -1).movedim(-1, scores.axis)
 
 def _without_values(func:Callable, name:str, args:tuple, kwargs:dict) -> Any:
-    if func is join_logits: found = _joined(*args)
+    if func is _cat_deferred: found = _joined(*args)
     elif not (args and isinstance(args[0], Logits)): return None
     elif name == 'cpu' and not (args[0].is_cpu or args[0].requires_grad): return _on_host(args[0])
     elif name == 'detach':
@@ -228,8 +229,9 @@ def last_width(model:nn.Module) -> int:
 class Deferring(LowestMode):
     "Defers the result of each linear layer that may give a score for each of many classes"
     depth = 2  # Below the check's tape, which so records the calls as the model made them
-    def __init__(self, last_width:int=0, heads:WeakSet[Head]|None=None):
-        self.last_width, self.heads = last_width, WeakSet() if heads is None else heads  # Each `Head` that it makes is added to these.
+    def __init__(self, last_width:int=0, tiles:int=16, heads:WeakSet[Head]|None=None):
+        self.last_width, self.tiles = last_width, tiles
+        self.heads = WeakSet() if heads is None else heads  # Each `Head` that it makes is added to these.
         self.values = 0  # How many it has deferred that nobody has made whole since
         self.own_hooks: tuple|None = None  # Those of a checkpoint that will defer in its second pass too
 
@@ -257,12 +259,17 @@ class Deferring(LowestMode):
         casts = torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if casts else input.dtype
         if not (_is_usual(weight) and (casts or weight.dtype is dtype) or casts and isinstance(weight, PassesForFp32)): return None
-        hidden, bias = input.to(dtype, copy=True), None if bias is None else bias.clone()  # The caller may go on to write to them.
-        head = next((head for head in self.heads if _is_same(head.weight, weight) and head.dtype is dtype), None) or Head(weight, dtype)
-        self.heads.add(head)
+        head, terms = self._head(weight, dtype), () if bias is None else (bias,)
+        hidden, bias = input.to(dtype, copy=True), None if bias is None else bias.clone()  # They may be written to later.
         like = torch.empty((*input.shape[:-1], classes), dtype=dtype, device='meta')
         self.values += like.numel()
-        return _defer(Scores(_plain(hidden), head, _plain(bias), input.ndim - 1), like, self._make_whole, (hidden, head, bias), {})
+        return _defer(Scores(_plain(hidden), head, _plain(bias), input.ndim - 1, terms=terms), like, self._make_whole, (hidden, head, bias), {})
+
+    def _head(self, weight:Tensor, dtype:torch.dtype) -> Head:
+        head = Head(weight, dtype, self.tiles)
+        head = next((old for old in self.heads if _is_same(old.weight, weight) and (old.dtype, old.width) == (dtype, head.width)), head)
+        self.heads.add(head)
+        return head
 
     def _make_whole(self, hidden:Tensor, head:Head, bias:Tensor|None) -> Tensor:
         logits = F.linear(hidden, head.weight, bias)

@@ -76,7 +76,7 @@ class Means:
         "Put `plan` in place for the inputs `xb`. Returns as much of it as this batch can have."
         defers = 'logits' in plan.parts and not self.is_hidden
         blocks = self.blocks()[:plan.blocks] if plan.blocks and torch.is_grad_enabled() else []
-        through_batch.shadow(self, deferring=Deferring(self.last_width, self.heads) if defers else None, through_batch=through_batch)
+        through_batch.shadow(self, deferring=Deferring(self.last_width, plan.tiles, self.heads) if defers else None, through_batch=through_batch)
         if defers or blocks or plan.pieces > 1: self._prepare(through_loss, through_backward)
         if self.deferring: self.deferring.on(through_loss)
         pieces = min(plan.pieces, self.most_pieces(xb)) if plan.pieces > 1 else 1

@@ -18,7 +18,13 @@ class Plan(NamedTuple):
     blocks: int = 0  # How many are recomputed, from the first on. The last are freed first, so they gain the least.
     pieces: int = 1  # Micro-batches
 
+    @property
+    def tiles(self) -> int:
+        "For deferred logits. Fewer are faster, so there are more only as memory gets shorter."
+        return 16*(2 if self.blocks else 1)*min(self.pieces, 8)
+
     def with_all_of(self, other:'Plan') -> 'Plan': return Plan(self.parts | other.parts, max(self.blocks, other.blocks), max(self.pieces, other.pieces))
+    def in_common_with(self, other:'Plan') -> 'Plan': return Plan(self.parts & other.parts, min(self.blocks, other.blocks), min(self.pieces, other.pieces))
 
 class Stretch(NamedTuple):
     "Bytes that a part of the forward pass saves for the backward pass"
@@ -47,7 +53,7 @@ def estimate(sizes:Sizes, plan:Plan) -> float:
     gradients = sizes.gradients[is_compact]
     at_loss = (share*sum(part.activations for part in kept) + inputs)/plan.pieces
     at_loss += 0 if is_compact else sum(part.copies for part in kept)
-    at_loss += sizes.logits*(.5 if 'logits' in plan.parts else 14)  # Their 16 bits, and in fp32 a copy, a softmax and a gradient
+    at_loss += sizes.logits*14/(plan.tiles if 'logits' in plan.parts else 1)  # Their 16 bits, and in fp32 a copy, a softmax and a gradient
     at_loss += gradients if sizes.keeps_gradients or plan.pieces > 1 else 0
     at_end = gradients + (share*sizes.rest.activations + max((block.activations for block in recomputed), default=0))/plan.pieces
     lasting = sizes.weights[is_compact] + sizes.optimizer['optimizer' in plan.parts]

@@ -68,7 +68,7 @@ class Replay:
             undo.enter(torch.autocast, device_type, None, False, False)  # No cache, which would hold a copy of every weight
             if TF32 in self.made or any(name not in (LAYOUT, KERNELS) for name in self.repairs): forbid_tf32(undo, device_type)
             if KERNELS in self.repairs: fast.off(undo)
-            if self.tape.last_width is not None: Deferring(self.tape.last_width).on(undo)
+            if self.tape.deferring: Deferring(*self.tape.deferring).on(undo)
             for position, call in enumerate(self.tape.calls[:None if stop is None else stop + 1]):
                 results = self._call(call) if call.func else [self.value(slot) for slot in call.inputs]
                 torch.set_autocast_enabled(device_type, False)

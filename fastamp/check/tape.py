@@ -96,7 +96,7 @@ class Tape(LowestMode):
     ):
         self.device_type, self.wrap_hook, self.notes_rounding = device_type, wrap_hook, notes_rounding
         self.calls: list[Call] = []
-        self.last_width: int|None = None  # As for `Deferring`, if the batch had that
+        self.deferring: tuple|None = None  # The arguments of `Deferring`, if the batch had that
         self.stack: list[str] = []  # The modules that are running. After an error, those that were.
         self.ran: set[str] = set()
         self.error: Exception|None = None  # What stopped the recording, which never stops the batch

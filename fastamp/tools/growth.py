@@ -34,6 +34,8 @@ class Items(NamedTuple):
         parts = tuple(self._pick(part, places) for part in self.batch)
         return map_tensors(Tensor.clone, parts) if self.ragged else parts
 
+def _shapes(x:Any) -> list: return [t.shape for t in tensors_in(x, objects=True) if not t.is_nested]
+
 def _length(x:Any, axis:int) -> int|None:
     "How many items the first tensor in `x` has. One with fewer axes, as a target may, has them first."
     return next((t.shape[axis if axis < t.ndim else 0] for t in tensors_in(x) if t.ndim and not t.is_nested), None)
@@ -45,11 +47,10 @@ def find_items(batch:Any, axis:int, told:int|None) -> Items:
     length = _length(x, axis)
     if not isinstance(x, (list, tuple)): return Items(batch, length or 0, axis, ragged=True)
     are_views = all(_length(part, axis) == length for part in x) and length in (told, _length(batch[-1], axis))  # Of the same items
-    return Items(batch, length if length and are_views else len(x), axis, ragged=not (length and are_views))
+    if length == len(x): are_views &= all(_shapes(part) == _shapes(x[0]) for part in x)
+    return Items(batch, length, axis, ragged=False) if length and are_views else Items(batch, len(x), axis, ragged=True)
 
 # %% ../../nbs/api/tools/06_growth.ipynb #66718d25
-def _shapes(x:Any) -> list: return [t.shape for t in tensors_in(x, objects=True) if not t.is_nested]
-
 def _look(learn:Learner, batch:Any) -> tuple[list, set[int]]:
     "Take a step. Returns the shapes of the prediction, and the batch sizes that time-first layers saw."
     seen = set[int]()

@@ -109,6 +109,7 @@ class Batch:
         "A batch that starts from the same data and random numbers"
         trial = Batch()
         trial.rng, trial.inputs, trial.is_trial, trial.is_due = self.rng, self.inputs, True, True
+        trial.smaller_plans = [self.plan]
         return trial
 
     def note_inputs(self, xb:tuple, yb:tuple) -> None: self.inputs, self.input_versions = (xb, yb), _versions((xb, yb))

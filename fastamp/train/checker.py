@@ -110,7 +110,7 @@ class Checker:
     def _record(self, batch:Batch, policy:CastPolicy) -> None:
         quantizes = self.repairs.quantizes and not self.is_opaque
         batch.recording = Recording(policy, self.learn.xb, self._switches(policy), quantizes, self.passed)
-        if 'logits' in batch.plan.parts: batch.recording.tape.last_width = last_width(policy.model)
+        if 'logits' in batch.plan.parts: batch.recording.tape.deferring = last_width(policy.model), batch.plan.tiles
         batch.recording.start(batch.through_tape)
 
     def _call_unseen(self, batch:Batch, policy:CastPolicy, name:str, m:nn.Module, /, *args:Any, **kwargs:Any) -> Any:

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from fastai.learner import Learner
-from fastcore.basics import noop
 from ..lean.forms import is_shared
 from ..lean.moments import contents
 from ..optim.fused import is_plain
@@ -112,7 +111,9 @@ class Meter:
         before, ceilings = lasting(learn, self.device, self.keeps_gradients), []
         def step() -> None: ceilings.append(self.run(batch(), limit))
         with Undo() as undo:
-            if guard: undo.shadow(guard._fit.checker, decide=noop, start=noop)
+            if guard:
+                guard._fit.plan_if_changed()
+                undo.set(guard._fit.checker, 'enabled', False)  # A check makes do with the room that it finds.
             if can_measure_peak(self.device): passing = peak_bytes(self.device, step)
             else:
                 step()

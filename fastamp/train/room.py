@@ -31,7 +31,7 @@ class Room:
         self.means: Any = None
         self.own_shortages: list[Shortage] = []  # With no budget, a shortage may be another process's doing, so it ends with the fit.
         self.known_to_fit: set[tuple] = set()  # The extents of batches that have run under the ceiling
-        self.in_training = Plan()  # What the latest training batch without a shortage had
+        self.in_training = Plan()  # As much of the fit's plan as the latest training batch could have
 
     def plan(self, device:torch.device) -> None:
         "Look at the model anew"
@@ -57,7 +57,7 @@ class Room:
         for other in *shortages, *(batch.smaller_plans or [])[:1]: plan = plan.with_all_of(other)
         batch.plan = plan  # Making room for it may run out of memory too.
         batch.plan = self.means.start(plan, learn.xb, batch.through_loss, batch.through_step, batch.through_after_batch)
-        if batch.training and not (shortages or batch.smaller_plans): self.in_training = batch.plan
+        if batch.training: self.in_training = self.options.plan.in_common_with(batch.plan)
 
     def _applies(self, shortage:Shortage, batch:Batch) -> bool:
         return shortage['training'] == batch.training and shortage['checked'] <= bool(batch.is_due) and shortage['size'] <= count_values(batch.inputs)
@@ -112,6 +112,7 @@ class Room:
     def describe(self, lean:tuple[str, ...]) -> RanInMemory:
         "For the report, when these parts of `lean` have run"
         plan, larger = self.in_training, Plan()
-        for shortage in self.shortages: larger = larger.with_all_of(as_plan(shortage['plan']))
+        shortages = [s for s in self.shortages if not (s['checked'] and s['size'] <= self.found.get('size', 0))]  # Those only needed room for the check.
+        for shortage in shortages: larger = larger.with_all_of(as_plan(shortage['plan']))
         return RanInMemory(plan=self.in_words(plan._replace(parts=plan.parts & {'logits'} | {*lean})), budget=self.found.get('budget'),
-                           larger_batches=self.in_words(larger) if self.shortages else None, peak=self.found.get('peak'))
+                           larger_batches=self.in_words(larger) if shortages else None, peak=self.found.get('peak'))

@@ -1,0 +1,104 @@
+"`lean=['logits']` gives the loss, the gradients and the prediction that whole logits give"
+import pytest
+from fastai.basics import FocalLossFlat, LabelSmoothingCrossEntropyFlat, TensorBase, accuracy, top_k_accuracy
+from models import *
+
+from fastamp.budget.logits import Deferring, is_deferred
+from fastamp.utils.memory import peak_bytes
+
+CLASS_WEIGHTS = torch.linspace(.1, 2, WORDS)
+
+def flat(p, y, **options): return F.cross_entropy(p.flatten(0, 1), y.flatten(), **options)
+def by_hand(p, y): return -(p.log_softmax(-1).gather(-1, y.clamp_min(0)[..., None])[..., 0]*(y >= 0)).sum()/(y >= 0).sum()
+
+LOSSES = {
+    'fastai': CrossEntropyLossFlat(), 'smoothing': LabelSmoothingCrossEntropyFlat(), 'focal': FocalLossFlat(),
+    'all options': lambda p, y: flat(p, y.where(y >= 0, 7), weight=CLASS_WEIGHTS.to(p.device), ignore_index=7, label_smoothing=.2),
+    'sum': lambda p, y: flat(p, y, reduction='sum')/100,
+    'classes second': lambda p, y: F.cross_entropy(p.transpose(1, 2), y),
+    'shifted': lambda p, y: F.cross_entropy(p[..., :-1, :].contiguous().view(-1, WORDS), y[:, 1:].reshape(-1)),
+    'masked': lambda p, y: F.cross_entropy(p[y >= 0], y[y >= 0]),
+    'z-loss': lambda p, y: flat(p, y) + .01*p.logsumexp(-1).square().mean(),
+    'by hand': by_hand}
+
+HEADS = {'tied': lambda m, h: F.linear(h, m.words.weight), 'transposed': lambda m, h: h @ m.words.weight.T,
+         'capped': lambda m, h: (m.head(h)/3).tanh()*3, 'added bias': lambda m, h: F.linear(h, m.head.weight) + m.head.bias}
+
+
+def compare(new, mode, lean=(), stays_deferred=True):
+    seen = []
+    ours = first_gradients(new().to_fp16(amp_mode=mode, lean=['logits', *lean]), at('after_batch', lambda learn: seen.append(is_deferred(learn.pred))))
+    assert_same_step(ours, first_gradients(new().to_fp16(amp_mode=mode, lean=lean)))
+    assert set(seen) == {stays_deferred}
+
+
+@pytest.mark.parametrize('name', LOSSES)
+def test_losses(name, device, silent): compare(lambda: language(loss=LOSSES[name], lengths=(16,), device=device), 'bf16')
+
+
+@pytest.mark.parametrize('name', HEADS)
+@pytest.mark.parametrize('lean', [(), ('weights', 'activations')])
+def test_heads(name, lean, mode, silent): compare(lambda: language(lambda: LM(HEADS[name]), lengths=(16,)), mode, lean)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x): return x + x
+    @staticmethod
+    def backward(ctx, grad): return grad*2
+
+def banned(p, y):
+    p.view(-1, WORDS)[:, 0] = -1e4
+    return flat(p, y.where(y != 0, 1))
+
+@pytest.mark.parametrize('loss', [banned, lambda p, y: flat(Doubled.apply(p), y), lambda p, y: flat(p, y) + p.std(), lambda p, y: flat(p[..., :1000], y % 1000),
+                                  lambda p, y: torch.utils.checkpoint.checkpoint(lambda p: p.sin().mean(), p, use_reentrant=False) + flat(p, y)])
+def test_any_other_use_makes_them_whole(loss, silent): compare(lambda: language(loss=loss, lengths=(16,)), 'bf16', stays_deferred=False)
+
+
+def test_a_gradient_of_a_gradient():
+    layer, x, y = nn.Linear(8, 300), torch.randn(5, 8, requires_grad=True), torch.arange(5)
+    def penalty(logits): return torch.autograd.grad(torch.autograd.grad(F.cross_entropy(logits, y), x, create_graph=True)[0].square().sum(), layer.weight)
+    with Deferring(): logits = layer(x)
+    torch.testing.assert_close(penalty(logits), penalty(layer(x)))
+
+
+@pytest.mark.parametrize('wrong', [300, -2])
+def test_a_target_that_is_no_class_raises(wrong):
+    with Deferring(), pytest.raises((IndexError, RuntimeError)): F.cross_entropy(nn.Linear(8, 300)(torch.ones(2, 8)), torch.tensor([1, wrong]))
+
+
+@pytest.mark.parametrize('lean', [(), ('weights',)])
+def test_a_late_reader_gets_the_logits_that_the_batch_had(lean, device):
+    "They are read after all steps, and at a rate that changes the weights a lot"
+    def kept(*parts):
+        preds = []
+        learn = language(lengths=(8,), device=device, lr=.3).to_bf16(lean=[*parts, *lean])
+        learn.fit(2, cbs=Callback(after_batch=lambda cb: preds.append(cb.pred)))
+        with torch.no_grad(): learn.model.head.weight.zero_()
+        return [TensorBase(p).relu().cpu() for p in preds]
+    ours, theirs = kept('logits'), kept()
+    assert all((a - b).norm() < tolerance*b.norm() for a, b, tolerance in zip(ours, theirs, (1e-3, .1)))
+
+
+def test_metrics_and_predictions(device):
+    def results(**options):
+        learn = language(device=device, metrics=[accuracy, lambda p, y: top_k_accuracy(p.flatten(0, 1), y.flatten(), 500)]).to_bf16(**options)
+        return torch.tensor([*learn.validate()]), learn.get_preds(with_loss=True, reorder=False), learn.get_preds(dl=loader(learn.dls.train[0][:1]))[0]
+    torch.testing.assert_close(results(lean='logits'), results(), atol=1e-4, rtol=1e-4)
+
+
+def test_neither_they_nor_their_gradient_is_held(mode, device, silent):
+    learn = language(lambda: LM(depth=0), lengths=(128,)*2, bs=16, device=device, metrics=accuracy).to_fp16(amp_mode=mode, lean='logits')
+    assert peak_bytes(torch.device(device), lambda: learn.fit(1)) < 4*16*128*WORDS
+    assert (learn.amp_report().lean, learn.amp_report().check) == (['logits'], 'safe')
+
+
+def test_the_check_still_repairs_the_last_layer():
+    def model():
+        model = LM(depth=1)
+        model.head.weight.data *= 3e5
+        return model
+    learn = language(model, lengths=(8,)).to_fp16(lean='logits')
+    with pytest.warns(UserWarning, match='keeps `head`'): learn.fit(1)
+    assert not learn.amp_report().skipped
