@@ -115,11 +115,11 @@ def on_one_rank(mode, when, times, batch, error=torch.OutOfMemoryError, training
     finally: Fails.errors = []
 
 def one_rank_in_trouble():
-    places = [(when, batch) for when in ('forward', 'backward') for batch in (0, 1)]  # The first is checked.
+    places = [(when, batch) for when in ('forward', 'backward') for batch in (0, 2)]  # The first is checked.
     return dict(healthy=on_one_rank('bf16', '', 0, 0), recovers=[on_one_rank('bf16', when, 2, batch) for when, batch in places],
                 full=[on_one_rank(mode, when, 99, batch) for when, batch in places for mode in ('bf16', 'fp16')],
                 validating=[on_one_rank('bf16', 'forward', 99, 0, training=False, check=check) for check in (True, False)],
-                other=[on_one_rank('bf16', when, 99, 1, KeyError) for when in ('forward', 'backward')])
+                other=[on_one_rank('bf16', when, 99, 2, KeyError) for when in ('forward', 'backward')])
 
 def tall(): return nn.Sequential(nn.Linear(8, 256), *(nn.Linear(256, 256) for _ in range(6)), nn.Linear(256, 1))
 

@@ -147,7 +147,7 @@ def test_it_searches_again_when_the_job_changes(capsys):
 
 def test_a_later_larger_batch_keeps_the_budget(card, highest, silent):
     budget = torch.cuda.memory_allocated() + 6*MiB
-    learn = new('cuda', (8,)*9 + (128, 8), valid=[tokens(32, 128)]).to_bf16(max_memory=budget)
+    learn = new('cuda', (8,)*9 + (128, 8), valid=[tokens(12, 128)]).to_bf16(max_memory=budget)
     highest()
     learn.fit(1)
     assert highest() <= budget and learn.amp_report().plan == 'nothing' and 'deferred logits' in learn.amp_report().larger_batches
@@ -240,7 +240,7 @@ def test_if_nothing_fits_one_error_says_where_the_memory_goes(card):
     before = state(learn)[0]
     card(MiB)
     with pytest.raises(MemoryError, match='even with .*recomputed.*for the weights.*cannot be split.*BatchNorm.*max_memory') as error: learn.fit(1)
-    assert isinstance(error.value, torch.OutOfMemoryError) and error.value.__suppress_context__
+    assert isinstance(error.value, torch.OutOfMemoryError) and error.value.__context__ is None
     assert_same(dict(learn.model.state_dict()), before)
 
 

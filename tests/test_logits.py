@@ -84,7 +84,7 @@ def test_a_late_reader_gets_the_logits_that_the_batch_had(lean, device):
 def test_metrics_and_predictions(device):
     def results(**options):
         learn = language(device=device, metrics=[accuracy, lambda p, y: top_k_accuracy(p.flatten(0, 1), y.flatten(), 500)]).to_bf16(**options)
-        return torch.tensor([*learn.validate()]), learn.get_preds(with_loss=True, reorder=False), learn.get_preds(dl=loader(learn.dls.train[0][:1]))[0]
+        return torch.tensor([*learn.validate()]), learn.get_preds(dl=loader(learn.dls.train[0]), with_loss=True), learn.get_preds(dl=loader(learn.dls.train[0][:1]))[0]
     torch.testing.assert_close(results(lean='logits'), results(), atol=1e-4, rtol=1e-4)
 
 

@@ -6,8 +6,10 @@
 __all__ = ['Logits', 'is_deferred', 'excerpt', 'join_logits', 'last_width', 'Deferring']
 
 # %% ../../nbs/api/budget/02_logits.ipynb #30f0b474
+import math
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeGuard
 from weakref import WeakSet, ref
 import torch, torch.nn.functional as F
@@ -61,6 +63,11 @@ class Logits(Tensor):
     def as_subclass(self, cls:Any) -> Any: return _as_subclass(self, cls)
     def __reduce_ex__(self, protocol:Any) -> Any: return self.whole().__reduce_ex__(protocol)
 
+    @staticmethod
+    def _before_cast(t:Tensor) -> Any:
+        "fastai's `retain_type` casts a result to the class of its source. An ordinary tensor must stay as it is."
+        return SimpleNamespace(as_subclass=lambda _: t)
+
 def _as_subclass(t:Tensor, cls:type) -> Tensor:
     "torch's method would bypass `__torch_function__`"
     return handle_torch_function(_as_subclass, (t,), t, cls) if isinstance(t, Logits) else t.as_subclass(cls)
@@ -97,12 +104,13 @@ def _defer(scores:Scores, like:Tensor, func:Callable, args:tuple, kwargs:dict) -
 
 def is_deferred(t:Any) -> TypeGuard[Logits]: return isinstance(t, Logits) and t.value is None
 
-def excerpt(t:Tensor) -> Tensor:
-    "`t`, or for `Logits` that are not whole, the scores of up to 32 of their tokens"
+def excerpt(t:Tensor, n:int=32) -> Tensor:
+    "`t`, or for `Logits` that are not whole, the scores of up to `n` of their tokens"
     if not isinstance(t, Logits): return t
     if t.value is not None: return t.value
-    rows = t.scores.hidden.detach().flatten(0, -2)
-    with torch.no_grad(): return t.scores._replace(hidden=rows[::-(-len(rows)//32)], axis=1).dense()
+    with torch.no_grad(), torch._C.DisableTorchFunction():
+        rows = t.scores.hidden.flatten(0, -2)
+        return t.scores._replace(hidden=rows[::math.ceil(len(rows)/n)], axis=1).dense()
 
 # %% ../../nbs/api/budget/02_logits.ipynb #8ce803f6
 def _plain(t:Any) -> Any: return None if t is None else unseen(Tensor.as_subclass, t, Tensor)
@@ -164,7 +172,7 @@ def _described(func:Callable, name:str, x:Logits, args:tuple, kwargs:dict) -> tu
     if name == '__getitem__': return _indexed(x, *args)
     if name in ('add', '__add__') and len(args) == len(others) == 1 and not kwargs: return _with_bias(x, *others)
     if others: return None
-    if name == '_as_subclass': return scores, _meta(x)
+    if name == '_as_subclass': return scores._replace(cls=args[0]), _meta(x)
     if name in ('contiguous', 'clone'): return scores, call(_meta(x))
     if name in ('view', 'reshape', 'flatten'): return _reshaped(x, call)
     if name in ('transpose', 'permute', 'movedim', 'swapaxes'): return _transposed(x, call)
@@ -207,7 +215,7 @@ def _on_host(x:Logits) -> Tensor:
     scores = x.scores
     rows = scores.hidden.flatten(0, -2)
     parts = [scores._replace(hidden=part, axis=1).dense().to('cpu', x.dtype) for part in rows.split(max(2**20//scores.classes, 16))]
-    return torch.cat(parts).view(*scores.hidden.shape[:-1], -1).movedim(-1, scores.axis)
+    return torch.cat(parts).view(*scores.hidden.shape[:-1], -1).movedim(-1, scores.axis).as_subclass(scores.cls)
 
 def _without_values(func:Callable, name:str, args:tuple, kwargs:dict) -> Any:
     if func is _cat_deferred: found = _joined(*args)
@@ -263,7 +271,7 @@ class Deferring(LowestMode):
         hidden, bias = input.to(dtype, copy=True), None if bias is None else bias.clone()  # They may be written to later.
         like = torch.empty((*input.shape[:-1], classes), dtype=dtype, device='meta')
         self.values += like.numel()
-        return _defer(Scores(_plain(hidden), head, _plain(bias), input.ndim - 1, terms=terms), like, self._make_whole, (hidden, head, bias), {})
+        return _defer(Scores(_plain(hidden), head, _plain(bias), input.ndim - 1, terms=terms, cls=type(hidden)), like, self._make_whole, (hidden, head, bias), {})
 
     def _head(self, weight:Tensor, dtype:torch.dtype) -> Head:
         head = Head(weight, dtype, self.tiles)

@@ -37,6 +37,7 @@ class Means:
         self.classes: dict[tuple, type] = {}
         self.deferring: Deferring|None = None  # The present batch's
         self.heads: WeakSet[Head] = WeakSet()  # Those whose logits someone still holds
+        self.has_deferred = False  # Have any logits stayed deferred through their loss?
         self.through_batch = Undo()
 
     @cached_property
@@ -81,6 +82,7 @@ class Means:
         if self.deferring: self.deferring.on(through_loss)
         pieces = min(plan.pieces, self.most_pieces(xb)) if plan.pieces > 1 else 1
         self._recompute(blocks, through_backward)
+        if self.deferring: self.deferring.values = 0  # Those of the test for pieces do not count.
         if pieces > 1: self._split(pieces, count_items(xb), through_loss)
         return Plan(plan.parts if defers else plan.parts - {'logits'}, len(blocks), pieces)
 
@@ -91,6 +93,7 @@ class Means:
 
     def end_forward(self) -> None:
         "Raise `Unsuitable` if a block cannot be recomputed after all"
+        if self.deferring and self.deferring.values > 0: self.has_deferred = True
         for recomputed in self.recomputed.values(): recomputed.require_no_writes()
 
     def before_weights_change(self) -> None:

@@ -114,7 +114,7 @@ class _Test:
             for m in self.model.modules(): undo.shadow(m, training=False)
             outputs = self.run(items, pieces=2), self.run(items)
         ours, theirs = (repr(map_tensors(lambda t: t.shape, output)) for output in outputs)
-        pairs = zip(*(map(excerpt, tensors_in(output, objects=True)) for output in outputs), strict=True)
+        pairs = zip(*([excerpt(t, 8) for t in tensors_in(output, objects=True)] for output in outputs), strict=True)
         if ours != theirs or not (self.draws or all(_is_close(a, b, .02) for a, b in pairs)): self.refuse('it gives another result in pieces')
 
 def _call(forward:Callable, args:tuple, kwargs:dict) -> Any: return forward(*args, **kwargs)

@@ -43,9 +43,10 @@ class Scores(NamedTuple):
     steps: tuple[Callable, ...] = ()  # What has been done to each value since, such as a cast or a scaling
     is_log_softmax: bool = False  # And has that come last?
     terms: tuple[Tensor, ...] = ()  # The tensors that `bias` is the sum of
+    cls: type[Tensor] = Tensor  # Of the logits, such as fastai's `TensorText`
 
     @property
-    def classes(self) -> int: return len(self.head.weight)
+    def classes(self) -> int: return self.head.weight.shape[0]
 
     def finish(self, raw:Tensor) -> Tensor:
         for step in self.steps: raw = step(raw)

@@ -8,11 +8,13 @@ __all__ = ['MIN_SCALE', 'START_SCALE', 'MAX_SCALE', 'scaler_options', 'search_fa
 
 # %% ../../nbs/api/optim/03_scaler.ipynb #c8ae61bf
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, TypedDict
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from fastcore.basics import noop
 from .backward import ScaledBackward, track_retained_grads
 from .gradients import free_graph, grad_norms, norms_of, read_loss_and_norm
 from ..utils.hardware import out_of_memory
@@ -85,6 +87,7 @@ class LossScaler(GradScaler):
         self.state, self.init_scale = state, init_scale
         self.automatic = init_scale is None and 'backoff_factor' not in options
         self.plan([], Ranks())
+        self.after_reset: Callable[[], Any] = noop  # Is called when the gradients are again as the backward pass found them
         self.hides_scale = False  # See `get_scale`.
         self._forget_batch()
         self._untested: Tensor|None = None  # For the watched passes since the last test: NaN if any left gradients that were not finite, else 0
@@ -238,7 +241,7 @@ class LossScaler(GradScaler):
         while self.loss_scale > MIN_SCALE:
             tries += 1
             self._lower(loss, tries)
-            passes.reset()
+            self._reset(passes)
             try: self._run(passes, keep_graph=True)
             except Exception:  # Some custom functions can run only once.
                 self._note_pass([torch.tensor(math.inf)])
@@ -258,10 +261,14 @@ class LossScaler(GradScaler):
         except RuntimeError as e:
             no_room = out_of_memory(e) and self.ranks.size == 1
             if not (no_room or 'donated buffers' in str(e)): raise  # Compiled code may reuse the memory of what it saved.
-        if saved: passes.reset()
+        if saved: self._reset(passes)
         passes.earlier = {}
         self._run(passes)
         return False
+
+    def _reset(self, passes:ScaledBackward) -> None:
+        passes.reset()
+        self.after_reset()
 
     def _read(self, passes:ScaledBackward) -> tuple[float, float]:
         return read_loss_and_norm(passes.loss, norms_of(passes.gradients()), self.ranks)

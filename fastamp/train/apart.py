@@ -34,8 +34,8 @@ def note_exchanges(fit:Fit, undo:Undo) -> None:
 def _skip_what_was_sent(fit:Fit, undo:Undo) -> None:
     ddp, sent = _ddp(fit), fit.batch.exchanges
     sent.gradients.update(fit.reached_weights())
-    if sent.buffers: ddp.require_forward_param_sync = False  # Each forward pass sets it anew.
     if sent.gradients: undo.shadow(ddp, forward=ddp.module)  # DDP is still in the middle of the first backward pass.
+    elif sent.buffers: ddp.require_forward_param_sync = False  # Each forward pass sets it anew.
 
 def _finish_backward(fit:Fit) -> None:
     loss = fit.learn.loss_grad

@@ -87,6 +87,7 @@ class Batch:
         self.input_versions: list[int] = []  # The count of writes to each of their tensors then
         self.plan = Plan()  # The means of saving memory that its latest attempt had
         self.smaller_plans: list[Plan]|None = None  # Those left to try, once it has run out of memory
+        self.load: Any = None  # If it has run under a ceiling, what `Room` knows of its size
         self.exchanges = Exchanges()
         self.start(training=False, phase=Phase.WAITING)
 

@@ -280,6 +280,8 @@ class Fit:
         undo += rng_restorers(self.policy.device)
         self.plan(real.training)
 
+    def note_gradients(self) -> None: self.batch.grad_versions = {p: p.grad._version for p in self.params if p.grad is not None}
+
     def reached_weights(self) -> list[Tensor]:
         "Those to whose gradient this attempt has added"
         batch = self.batch

@@ -126,10 +126,11 @@ class BatchGuard(Plugin):
             undo.set(fit, 'batch', Batch())
             undo.append(lambda: _clean_up_after_failure(fit))
             try:
-                with fit.batch.through_after_batch, fit.batch.through_attempt, fit.batch.through_step, fit.batch.through_loss: run()
+                with fit.batch.through_after_batch, fit.batch.through_attempt, fit.batch.through_step, fit.batch.through_loss: return run()
             except Exception as error:
-                if not _is_cancel(error): _give_up(fit, error)
-                raise
+                explained = None if _is_cancel(error) else _give_up(fit, error)
+                if explained is None: raise
+            raise explained
 
     def before_batch(self) -> None:
         "Save what the batch may write to, put the fp32 modules and the kernels in place, and enter autocast"
@@ -271,9 +272,10 @@ class BatchGuard(Plugin):
         fit, batch, learn = self._fit, self._fit.batch, self.learn
         if batch.phase is Phase.WAITING: return run()
         fit.zeros.release_unused()
-        batch.grad_versions = {p: p.grad._version for p in fit.params if p.grad is not None}
+        fit.note_gradients()
         learn.loss_grad = fit.scaler.scale(learn.loss_grad)  # A later callback may have put another loss in its place.
         with Undo() as undo:
+            undo.set(fit.scaler, 'after_reset', fit.note_gradients)
             fit.lean.start_backward(undo, fit.state.accumulated)
             if batch.recording: batch.recording.watch_backward(plain_loss(learn.loss_grad), lambda: fit.scaler.loss_scale, undo)
             run()
@@ -407,8 +409,8 @@ def _make_room(fit:Fit, error:BaseException, undo:Undo) -> bool:
     gc.collect()
     return True
 
-def _give_up(fit:Fit, error:Exception) -> None:
-    "The batch has failed for good. Tell the other ranks, and if it ran out of memory, raise the error that says where that goes."
+def _give_up(fit:Fit, error:Exception) -> BaseException|None:
+    "The batch has failed for good. Tell the other ranks, and if it ran out of memory, return the error that says where that goes."
     explains = out_of_memory(error) and not (isinstance(error, OutOfMemory) or is_measuring(fit.learn))
     if explains:
         fit.batch.loss = fit.batch.recording = None
@@ -416,7 +418,7 @@ def _give_up(fit:Fit, error:Exception) -> None:
         gc.collect()
     explained = fit.room.error(fit.batch) if explains else None
     tell_the_others(fit, error)
-    if explained: raise explained.with_traceback(error.__traceback__) from None
+    return explained and explained.with_traceback(error.__traceback__)
 
 def _hear_of_failures(fit:Fit) -> None:
     "Where no other average is sure to come first, take part in the one by which a rank says that it has failed"

@@ -126,7 +126,8 @@ def plan_in_words(plan:Plan, blocks:int) -> str:
 def planned(means:str, peak:float, budget:float) -> str: return f"To fit in {in_units(budget)}, fastamp uses {means}. A step peaks at {in_units(peak)}."
 
 def ran_out(training:bool, batch:int, means:str) -> str:
-    return (f"{'Training' if training else 'Validation'} batch {batch} ran out of memory, so it was run again with {means}. Nothing was lost. "
+    how = '' if means == 'nothing' else f' with {means}'
+    return (f"{'Training' if training else 'Validation'} batch {batch} ran out of memory, so it was run again{how}. Nothing was lost. "
             "Batches as large now get the same, which is slower. To plan ahead, pass `max_memory='auto'`.")
 
 def _shares(parts:Mapping[str, float]) -> str: return ', '.join(f'{in_units(size)} for {part}' for part, size in parts.items() if size)
@@ -135,9 +136,9 @@ _USE_LESS = "Try a smaller batch with `GradientAccumulation`, smaller inputs, fr
 
 def _no_pieces(why:str) -> str: return f" The batch cannot be split, as {why}." if why else ''
 
-def nothing_fits(room:float, parts:Mapping[str, float], means:str, why_no_pieces:str, has_budget:bool) -> str:
+def nothing_fits(room:float, parts:Mapping[str, float], means:str, why_no_pieces:str, could_plan:bool) -> str:
     tried = '' if means == 'nothing' else f', even with {means}'
-    advice = '' if has_budget else " `max_memory='auto'` would also shrink the weights and the optimizer's state."
+    advice = " `max_memory='auto'` would also shrink the weights and the optimizer's state." if could_plan else ''
     rest = f" That leaves {in_units(max(room - sum(parts.values()), 0))} of {in_units(room)} for the batch's own work." if room < math.inf else ''
     return f"The batch runs out of memory{tried}. Between steps it takes {_shares(parts)}.{rest}{_no_pieces(why_no_pieces)}{advice} {_USE_LESS}"
 

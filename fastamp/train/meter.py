@@ -19,6 +19,7 @@ from fastai.learner import Learner
 from ..lean.forms import is_shared
 from ..lean.moments import contents
 from ..optim.fused import is_plain
+from ..optim.zeros import Zeros
 from .dryrun import DryRun, all_params, free_batch, play_batch
 from .footprint import Footprint, held, keeps_gradients, lasting_tensors
 from .loop import guard_of
@@ -51,7 +52,10 @@ def park(learn:Learner, undo:Undo) -> None:
 def lasting(learn:Learner, device:torch.device, with_gradients:bool) -> Footprint:
     "What is held as the next step begins, in a dry run that has taken one"
     guard = guard_of(learn)
-    if with_gradients and guard: guard._fit.zeros.fill()
+    if with_gradients:
+        zeros = guard._fit.zeros if guard else Zeros()
+        zeros.released += [p for p in all_params(learn) if p.requires_grad]  # torch's optimizers leave none.
+        zeros.fill()
     return held(learn, device)
 
 def gradient_bytes(learn:Learner) -> int: return sum(p.numel()*(p.grad_dtype or p.dtype).itemsize for p in all_params(learn) if p.requires_grad)
