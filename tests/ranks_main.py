@@ -44,7 +44,7 @@ def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), model=mlp, i
         learn.fit(2, 1e-2)
     report = learn.amp_report()
     return dict(weights=[p.detach() for p in learn.model.parameters()], finite=all(t.isfinite().all() for t in learn.model.state_dict().values()),
-                mode=report.amp_mode, skipped=report.skipped, scale=report.loss_scale, kept=list(report.keep_fp32), held=report.weights,
+                mode=report.amp_mode, skipped=report.skipped, scale=report.loss_scale, kept=list(report.keep_fp32), held=report.weights, plan=report.plan,
                 losses=len(learn.recorder.losses),
                 warnings=[w.partition(':')[0] if 'OutOfMemory' in w else w for w in warned if 'finite' in w or 'safe' in w or 'check' in w], extra=extra)
 

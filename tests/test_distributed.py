@@ -20,7 +20,7 @@ def test_ranks_agree():
         trouble, (error, planned) = torch.load(f'memory{rank}.pt')
         for weights in trouble['recovers']: assert_same(weights, trouble['healthy'])
         assert {*trouble['full'], *trouble['validating']} == {'memory'} and trouble['other'] == [['RankFailed', 'KeyError'][rank]]*2
-        assert ['Another rank', 'does not fit'][rank] in error and 'remainder' in planned['held']
+        assert ['Another rank', 'does not fit'][rank] in error and '8-bit optimizer' in planned['plan']
     first, second = (torch.load(f'rank{r}.pt') for r in range(2))
     assert_same(first['static']['weights'], first['unchecked']['weights'])
     torch.testing.assert_close(first['lean']['weights'], first['whole']['weights'], atol=.02, rtol=0)

@@ -31,7 +31,7 @@ class Means:
     def __init__(self, model:nn.Module, device:torch.device):
         self.model, self.device, self.modules = unwrap(model), device, [*model.modules()]
         self.unsuitable: set[Block] = set()
-        self.why_no_pieces = ''
+        self.why_unsplittable = ''
         self.fewest: dict[bool, int] = {}  # Items in a piece, in training mode and out of it
         self.recomputed: dict[Block, Recomputed] = {}
         self.classes: dict[tuple, type] = {}
@@ -55,11 +55,14 @@ class Means:
         "Those that can be recomputed now"
         return [block for block in self._all_blocks if block not in self.unsuitable and not block.has_hooks()]
 
+    def why_no_pieces(self) -> str:
+        if self.is_hidden: return 'the model is scripted or in `DataParallel`'
+        return 'a hook would see the pieces' if Block(self.model).has_hooks() else self.why_unsplittable
+
     def most_pieces(self, xb:tuple) -> int:
         "How many micro-batches the inputs `xb` can make. The first call runs the model, so it must come where a batch would."
         model, size = self.model, count_items(xb)
-        if self.is_hidden or self.why_no_pieces or size < 2: return 1
-        if Block(model).has_hooks(): return 1
+        if self.why_no_pieces() or size < 2: return 1
         if model.training not in self.fewest:
             try: self.fewest[model.training] = fewest_items(model, model.forward, (xb, {}), self.device)
             except Unsuitable as error:
@@ -68,7 +71,7 @@ class Means:
         return size//self.fewest[model.training]
 
     def rule_out(self, error:Unsuitable) -> None:
-        if error.block == Block(self.model): self.why_no_pieces = str(error)
+        if error.block == Block(self.model): self.why_unsplittable = str(error)
         else: self.unsuitable.add(error.block)
 
     # A batch

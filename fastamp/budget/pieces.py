@@ -41,7 +41,7 @@ class _Losses(TorchFunctionMode):
 
     def join(self, losses:list[Tensor]) -> Tensor:
         terms = [n for loss in losses for known, n in self.found if known is loss]
-        if len(terms) != len(losses): raise ValueError("it returns a number that is not the result of one of torch's loss functions")
+        if len(terms) != len(losses): raise ValueError("a number among them is not the result of one of torch's loss functions")
         if terms[0] is None: return torch.stack(losses).sum()
         counts = torch.stack(terms)  # type: ignore[arg-type]
         return (torch.stack(losses).where(counts > 0, 0)*counts).sum()/counts.sum()  # The mean of no terms is NaN.
@@ -72,7 +72,7 @@ def in_pieces(
     try: return _join(outputs, losses)
     except (RuntimeError, ValueError) as error:
         if out_of_memory(error): raise
-        raise Unsuitable(Block(model), f'its outputs cannot be joined: {error}') from None
+        raise Unsuitable(Block(model), f'the outputs cannot be joined: {error}') from None
 
 # %% ../../nbs/api/budget/05_pieces.ipynb #3f72e613
 def _is_close(a:Tensor, b:Tensor, tolerance:float) -> bool:
@@ -96,7 +96,7 @@ class _Test:
             output = self.forward(*args, **kwargs) if pieces == 1 else in_pieces(self.model, self.forward, (args, kwargs), pieces, _call)
             self.draws = not all(map(torch.equal, rng, rng_state(self.device)))
             after = self.state.rollback.save_references().tensors
-            if [*map(id, after)] != [*map(id, before.tensors)] or versions != [t._version for t in after]: self.refuse('it keeps state, as BatchNorm does')
+            if [*map(id, after)] != [*map(id, before.tensors)] or versions != [t._version for t in after]: self.refuse('the model keeps state, as BatchNorm does')
         return output
 
     def refuse(self, why:str) -> None: raise Unsuitable(Block(self.model), why)
@@ -115,7 +115,7 @@ class _Test:
             outputs = self.run(items, pieces=2), self.run(items)
         ours, theirs = (repr(map_tensors(lambda t: t.shape, output)) for output in outputs)
         pairs = zip(*([excerpt(t, 8) for t in tensors_in(output, objects=True)] for output in outputs), strict=True)
-        if ours != theirs or not (self.draws or all(_is_close(a, b, .02) for a, b in pairs)): self.refuse('it gives another result in pieces')
+        if ours != theirs or not (self.draws or all(_is_close(a, b, .02) for a, b in pairs)): self.refuse('the model gives another result in pieces')
 
 def _call(forward:Callable, args:tuple, kwargs:dict) -> Any: return forward(*args, **kwargs)
 
@@ -134,4 +134,4 @@ def _as_unsuitable(model:nn.Module, test:Callable[[], None]) -> None:
     try: test()
     except Exception as error:
         if out_of_memory(error) or isinstance(error, Unsuitable): raise
-        raise Unsuitable(Block(model), f'it fails on a part of the batch: {error}') from None
+        raise Unsuitable(Block(model), f'the model fails on a part of the batch: {error}') from None

@@ -89,6 +89,11 @@ def gradients_of(outputs:Any, inputs:tuple, grads:Any, wanted:tuple) -> list:
     found = iter(torch.autograd.grad(outputs, needed, grads, create_graph=torch.is_grad_enabled()))
     return [next(found) if is_wanted else None for is_wanted in wanted[:len(inputs)]]
 
+def _log_sum(logits:Tensor) -> Tensor:
+    "As `logsumexp`, which would make its copy where no `Ceiling` sees it"
+    top = logits.amax(1, keepdim=True).nan_to_num_(0, 0, 0)
+    return (logits - top).exp_().sum(1).log_() + top[:, 0]
+
 class _Statistics(torch.autograd.Function):
     "For each row of `hidden`, in fp32: the log of the summed exponentials, the target's score, and with `class_weights` the weighted sum of the scores"
     @staticmethod
@@ -100,7 +105,7 @@ class _Statistics(torch.autograd.Function):
                 logits = scores.finish(raw).float()
                 column, is_here = targets.in_tile(part, logits.shape[1])
                 picked = logits.gather(1, column)[:, 0].where(is_here[:, 0], picked)
-                log_sums.append(logits.logsumexp(1))
+                log_sums.append(_log_sum(logits))
                 if class_weights is not None: total.addmv_(logits, class_weights[part])
         log_sum = torch.stack(log_sums).logsumexp(0)
         ctx.save_for_backward(hidden, bias, log_sum)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from traceback import clear_frames
 from typing import Any
+import torch
 from torch import nn
 from ..budget.logits import last_width
 from ..cast.fast import may_convolve
@@ -19,6 +20,7 @@ from ..cast.tf32 import cudnn_uses_tf32, uses_tf32
 from ..check.recording import Recording
 from ..check.tape import intercept
 from ..check.verdict import Verdict, judge, judge_by_rerunning, nan_in_fp32
+from ..lean.forms import park_gradients
 from ..optim.scaler import LossScaler, MAX_SCALE
 from . import messages
 from .batch import Batch
@@ -32,6 +34,7 @@ from ..utils.hardware import has_tf32, out_of_memory
 from ..utils.modules import KERNELS, LAYOUT, TF32
 from ..utils.ranks import Ranks
 from ..utils.tensors import all_finite
+from ..utils.undo import Undo
 
 # %% ../../nbs/api/train/13_checker.ipynb #6d860643
 class Ration:
@@ -138,8 +141,19 @@ class Checker:
         self.confirm(batch, verdict)
         return False
 
+    def _judge(self, recording:Recording, may_have_stepped:bool) -> Verdict:
+        "If the replays find no room, the gradients give them theirs"
+        try: return judge(recording, may_have_stepped)
+        except torch.OutOfMemoryError as e: clear_frames(e.__traceback__)
+        with Undo() as undo:
+            park_gradients(self.learn.model.parameters(), undo)
+            try: return judge(recording, may_have_stepped)
+            except torch.OutOfMemoryError as e:
+                clear_frames(e.__traceback__)  # The gradients need their room back.
+                raise
+
     def _verdict_of_all_ranks(self, recording:Recording, ranks:Ranks, may_have_stepped:bool=False) -> Verdict:
-        try: verdict, error = judge(recording, may_have_stepped), None
+        try: verdict, error = self._judge(recording, may_have_stepped), None
         except Exception as e:
             clear_frames(e.__traceback__)  # They hold activations, and so do those that are still running.
             verdict, error = Verdict(), e.with_traceback(None) if out_of_memory(e) else e

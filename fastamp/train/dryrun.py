@@ -124,7 +124,8 @@ def _unlink_plugins(learn:Learner, undo:Undo) -> None:
 
 def play_batch(learn:Learner, batch:Any, work:Callable[[], Any]|None=None) -> None:
     "Inside `DryRun.play`, fire `before_batch` for `batch` and take a training step, or run `work` in its place"
-    learn._split(learn._set_device(batch))
+    batch = learn._set_device(batch)  # A fit holds it too, although a callback may replace `xb`.
+    learn._split(batch)
     with suppress(CancelBatchException): _play_stage(learn, 'batch', work or learn._do_one_batch)
 
 def has_targets(learn:Learner, batch:Any) -> bool:

@@ -144,7 +144,7 @@ def nothing_fits(room:float, parts:Mapping[str, float], means:str, why_no_pieces
 
 def budget_too_small(budget:float, least:float, parts:Mapping[str, float], means:str, why_no_pieces:str) -> str:
     if least == math.inf: need = f"Even with {means}, a step runs out of the device's memory. It takes {_shares(parts)}, and more for the activations."
-    else: need = f"The least that would do is {math.ceil(10.1*least/2**20)/10} MiB, with {means}: {_shares(parts)}."
+    else: need = f"The least that would do is {math.ceil(10.2*least/2**20)/10} MiB, with {means}: {_shares(parts)}."
     return f"Training does not fit in {in_units(budget)}. {need}{_no_pieces(why_no_pieces)} No step was taken. {_USE_LESS}"
 
 def model_too_large(size:float) -> str:

@@ -14,9 +14,9 @@ from itertools import chain
 from traceback import clear_frames
 from typing import Any
 import torch
-from torch import Tensor, nn
+from torch import nn
 from fastai.learner import Learner
-from ..lean.forms import is_shared
+from ..lean.forms import park_gradients, park_on_host
 from ..lean.moments import contents
 from ..optim.fused import is_plain
 from ..optim.zeros import Zeros
@@ -31,22 +31,12 @@ from ..utils.tensors import tensors_in
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/train/25_meter.ipynb #64210433
-def _move(t:Tensor, device:Any) -> None: t.data = t.data.to(device)
-
-def _park(t:Tensor, undo:Undo) -> None:
-    if t.is_cpu or type(t) not in (Tensor, nn.Parameter) or t.layout is not torch.strided or is_shared(t): return
-    undo.append(partial(_move, t, t.device))
-    _move(t, 'cpu')
-
 def park(learn:Learner, undo:Undo) -> None:
     "Until `undo` closes, the weights, their gradients and the state of fastai's optimizer wait on the host. The optimizer starts afresh."
-    for p in all_params(learn):
-        grad = p.grad
-        undo.set(p, 'grad', None)
-        if grad is not None: _park(grad, undo)
-        _park(p, undo)
+    park_gradients(all_params(learn), undo)
+    for p in all_params(learn): park_on_host(p, undo)
     if not is_plain(learn.opt): return
-    for t in tensors_in([[*contents(state).values()] for state in learn.opt.state.values()]): _park(t, undo)
+    for t in tensors_in([[*contents(state).values()] for state in learn.opt.state.values()]): park_on_host(t, undo)
     undo.shadow(learn.opt, state=defaultdict(dict))
 
 def lasting(learn:Learner, device:torch.device, with_gradients:bool) -> Footprint:
@@ -97,10 +87,9 @@ class Meter:
         if is_plain(learn.opt): learn.opt.state.clear()
 
     def run(self, batch:Any, limit:float=math.inf, work:Callable[[], Any]|None=None) -> Ceiling:
-        "Take a step on `batch` within `limit` bytes, or do `work` in its place. Returns the ceiling that it ran under."
+        "Take a step on `batch` within `limit` bytes, or do `work` in its place. As in a fit, the last batch is held until this one has come."
         ceiling = Ceiling(self.device, limit, chain(*lasting_tensors(self.learn), tensors_in(batch)))
         with Undo() as undo:
-            undo.append(partial(free_batch, self.learn))
             if limit < math.inf or not can_measure_peak(self.device): ceiling.start(undo)
             play_batch(self.learn, batch, work)
         return ceiling

@@ -100,7 +100,7 @@ class Room:
         if batch.smaller_plans is None:
             blocks = len(self.means.blocks()) if batch.training else 0
             batch.smaller_plans = ladder(batch.plan, blocks, max(count_items(batch.inputs[0]), 1))
-        else: batch.smaller_plans = [plan for plan in batch.smaller_plans[1:] if plan.pieces == 1 or not self.means.why_no_pieces]
+        else: batch.smaller_plans = [plan for plan in batch.smaller_plans[1:] if plan.pieces == 1 or not self.means.why_no_pieces()]
         return bool(batch.smaller_plans)
 
     def error(self, batch:Batch) -> OutOfMemory:
@@ -108,7 +108,7 @@ class Room:
         device = self.means.device
         room = min(allocated_bytes(device) + free_bytes(device), self.options.limit)
         parts, could_plan = held(self.learn, device).by_name(), not (self.options.max_memory or 'weights' in self.options.lean) and batch.training
-        return OutOfMemory(messages.nothing_fits(room, parts, self.in_words(batch.plan), self.means.why_no_pieces, could_plan))
+        return OutOfMemory(messages.nothing_fits(room, parts, self.in_words(batch.plan), self.means.why_no_pieces(), could_plan))
 
     # For the user
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 import torch
 from fastai.learner import Learner
-from fastai.torch_core import rank_distrib
+from fastai.torch_core import rank_distrib, to_device
 from ..budget.planner import Plan, Sizes, choose, worth_trying
 from ..budget.sizes import Tally
 from ..lean.memory import compact_bytes
@@ -56,7 +56,8 @@ class Search:
         self.can_be_lean = not (is_opaque(learn.model) or tuned_setting(learn, 'compile'))
         self.meter = Meter(learn, undo)
         seen, device = survey(self.meter.dry, math.inf, n=8), self.meter.device
-        self.batch, self.is_only_size = seen.largest if all_finite(seen.largest) else seen.typical, seen.fixed_shapes
+        self.batch = to_device(seen.largest if all_finite(seen.largest) else seen.typical, 'cpu')  # Each step brings it to the device, as a loader does.
+        self.is_only_size = seen.fixed_shapes
         del seen
         gc.collect()
         self.at_rest = held(learn, device)  # The ordinary model, as fastai puts it on the device before a fit
@@ -74,16 +75,17 @@ class Search:
 
     def peak(self, plan:Plan, limit:float|None=None) -> float:
         "The most that a fit under `plan` holds, or infinity if that passes `limit`, which is by default the budget"
+        batch = sum(t.numel()*t.element_size() for t in tensors_in(self.batch))
         def measure() -> Footprint|None:
             buckets = gradient_bytes(self.learn) if self.ranks.size > 1 else 0
             found = self.meter.footprint(lambda: self.batch, lambda: self.batch, (limit or self.budget) - buckets)
-            batch = 0 if has_allocator_record(self.meter.device) else sum(t.nbytes for t in tensors_in(self.batch))
             self.blocks = len(self.precision._fit.room.means.blocks())
-            return found and found._replace(gradients=found.gradients + buckets, others=found.others + batch)
+            return found and found._replace(gradients=found.gradients + buckets, others=max(found.others, batch))
         found = self._play(plan, measure)
         if found is None: return math.inf
         self.found[plan] = found
-        return max(sum(found), sum(self.at_rest))
+        between_epochs = sum(found) - found.passing + batch + max(self.meter.gradient_bytes - found.gradients, 0)  # The gradients are zeros then.
+        return max(sum(found), between_epochs, sum(self.at_rest))
 
     def sizes(self, limit:float) -> Sizes|None:
         "From the whole batch, or if that passes `limit` from two of its items"
@@ -111,9 +113,9 @@ class Search:
             if len(learn.yb): learn.loss_func(learn.pred, *learn.yb)
         tally.measure(forward)
         blocks, rest = tally.stretches(scale)
-        found.update(blocks=blocks, rest=rest, largest=scale*tally.largest, most_pieces=1 if means.why_no_pieces else min(int(pieces), 256))
+        found.update(blocks=blocks, rest=rest, largest=scale*tally.largest, most_pieces=1 if means.why_no_pieces() else min(int(pieces), 256))
         found.update(logits=scale*means.deferring.values if means.deferring else 0)
-        self.why_no_pieces = means.why_no_pieces
+        self.why_no_pieces = means.why_no_pieces()
 
     def run(self) -> tuple[Plan, float]:
         "The plan and its peak. It raises if there is none."
@@ -123,11 +125,13 @@ class Search:
         sizes = self.sizes(self.budget) or self.sizes(math.inf)
         if sizes is None: raise self._error(self.asked, math.inf)
         plans = worth_trying(sizes, self.asked, self._parts(sizes))
-        plan = choose(sizes, plans, self.budget, measure)
+        plan, whole = choose(sizes, plans, self.budget, measure), plans[-1]._replace(pieces=1)  # Pieces cost some memory too.
         if plan: return plan, peaks[plan]
-        least = self.peak(plans[-1], math.inf)
-        if least > self.budget: raise self._error(plans[-1], least)
-        return plans[-1], least
+        if whole not in peaks and measure(whole) <= self.budget: return whole, peaks[whole]
+        unlimited = {plan: self.peak(plan, math.inf) for plan in dict.fromkeys([whole, plans[-1]])}
+        plan = min(unlimited, key=unlimited.__getitem__)
+        if unlimited[plan] > self.budget: raise self._error(plan, unlimited[plan])
+        return plan, unlimited[plan]
 
     def _parts(self, sizes:Sizes) -> list[str]:
         "Those that can save anything here"

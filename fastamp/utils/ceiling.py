@@ -17,10 +17,15 @@ from .calls import OperatorMode, is_foreign, map_args, run_uncompiled, tensors_o
 from .display import in_units
 from .memory import allocated_bytes, has_allocator_record
 from .undo import Undo
+from .writes import storage_id
 
 # %% ../../nbs/api/utils/16_ceiling.ipynb #8e2da701
 @cache
-def _allocates(func:Any) -> bool: return not is_foreign(func) and any(result.alias_info is None for result in func._schema.returns)
+def _allocates(func:Any) -> bool:
+    "Whether it may. One that is made of others, such as `to`, returns a view or a copy."
+    if is_foreign(func) or not isinstance(func, torch._ops.OpOverload): return False
+    is_composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    return is_composite or any(result.alias_info is None for result in func._schema.returns)
 
 def _is_dense(t:Tensor) -> bool: return t.layout is torch.strided and not t.is_nested
 
@@ -35,7 +40,8 @@ def _on_meta(x:Any) -> Any:
 
 def _result_bytes(func:Any, args:tuple, kwargs:dict) -> int:
     meta_args, meta_kwargs = map_args(_on_meta, (Tensor, torch.device, torch.Generator), (args, kwargs))
-    return sum(t.nbytes for t in tensors_of(func(*meta_args, **meta_kwargs)))
+    given = {storage_id(t) for t in tensors_of((meta_args, meta_kwargs))}
+    return sum(t.nbytes for t in tensors_of(func(*meta_args, **meta_kwargs)) if storage_id(t) not in given)
 
 def _on_fake_tensors() -> bool: return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
