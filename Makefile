@@ -6,7 +6,7 @@ MARK ?= pretrained or not pretrained
 PYTEST = $(BIN)/python -m pytest -n 2 --dist worksteal -q
 QUICK = check faults fidelity fused gradients layout neighbours numbers manual outcomes repair replay report saving scale shape surface training verdicts
 
-.PHONY: demo test quick lint bench bench-lean bench-checks sweep gpu wheels export outputs docs
+.PHONY: demo test quick lint bench bench-lean bench-budget bench-checks sweep gpu wheels export outputs docs
 
 demo: $(VENV)/.base
 	$(BIN)/python -m fastamp.demo
@@ -30,6 +30,9 @@ bench: $(VENV)/.bench
 bench-lean: $(VENV)/.bench
 	CUDA_VISIBLE_DEVICES= PYTHONPATH=tests:benchmarks $(BIN)/python -c "import fakecuda, lean; lean.main()" memory counts --out nbs/guide/results/lean-memory.md
 	for part in speed learning; do $(BIN)/python benchmarks/lean.py $$part --out nbs/guide/results/lean-$$part.md || exit; done
+
+bench-budget: $(VENV)/.bench
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=tests:benchmarks $(BIN)/python -c "import fakecuda, budget; budget.main()" --out nbs/guide/results/budget.md
 
 bench-checks: $(VENV)/.bench
 	PYTHONPATH=tests:benchmarks $(BIN)/python -c "import torch; torch.cuda.is_available() or __import__('fakecuda'); import checks; checks.main()" \

@@ -1,5 +1,5 @@
 "`max_memory=`, and a batch that runs out of memory"
-import gc, re
+import gc, re, weakref
 from functools import partial
 
 import pytest
@@ -157,7 +157,7 @@ def test_a_later_larger_batch_keeps_the_budget(card, highest, silent):
 def test_a_budget_that_nothing_meets_names_one_that_would_do(model, device):
     learn = (new(device) if model is deep else images(model, device)).to_bf16(max_memory='100 kB')
     before = copy.deepcopy({k: v.cpu() for k, v in learn.model.state_dict().items()})
-    with pytest.raises(MemoryError, match='for the weights.*No step was taken') as error: learn.fit(1)
+    with pytest.raises(MemoryError, match='for weights.*No step was taken') as error: learn.fit(1)
     assert isinstance(error.value, torch.OutOfMemoryError) and ('BatchNorm' in str(error.value)) == (model is convolutions)
     assert_same({k: v.cpu() for k, v in learn.model.state_dict().items()}, before)
     least = re.search(r'would do is ([\d.]+ MiB)', str(error.value))[1]
@@ -184,6 +184,21 @@ def test_another_optimizer_and_accumulation(card, highest, silent):
     highest()
     learn.to_bf16(max_memory=budget).fit(1)
     assert highest() <= budget and learn.amp_report().steps == 2
+
+
+def test_a_model_that_no_dry_run_can_train_still_keeps_the_budget():
+    learn = make(lambda: nn.Sequential(nn.LazyConv2d(3, 1), *one_wide_layer()), n=2, shape=(3, 32, 32)).to_bf16(max_memory='3MB', check=False)
+    with pytest.warns(UserWarning, match='search for a plan could not run.*lazy'): learn.fit(1)
+    assert 'micro-batches' in learn.amp_report().larger_batches
+
+
+def test_the_model_is_freed():
+    learn = new(lengths=(64,)).to_bf16(max_memory='3MB')
+    with caught(): learn.fit(1)
+    model = weakref.ref(learn.model)
+    del learn
+    gc.collect()
+    assert model() is None
 
 
 # With no option
@@ -239,7 +254,7 @@ def test_if_nothing_fits_one_error_says_where_the_memory_goes(card):
     learn = images(convolutions).to_bf16()
     before = state(learn)[0]
     card(MiB)
-    with pytest.raises(MemoryError, match='even with .*recomputed.*for the weights.*cannot be split.*BatchNorm.*max_memory') as error: learn.fit(1)
+    with pytest.raises(MemoryError, match='even with .*recomputed.*for weights.*cannot be split.*BatchNorm.*max_memory') as error: learn.fit(1)
     assert isinstance(error.value, torch.OutOfMemoryError) and error.value.__context__ is None
     assert_same(dict(learn.model.state_dict()), before)
 

@@ -13,7 +13,7 @@ from fastcore.basics import patch
 from ..utils.display import Table, in_units
 from ..check.outcomes import Agreement, FIGURES, in_words
 from ..check.plots import plot_history
-from ..train.messages import SWITCH_NAMES
+from ..train.messages import SWITCH_NAMES, shares
 from ..train.state import Checked, Ran, StateDict, state_of
 from ..utils.modules import SCALE
 
@@ -33,6 +33,7 @@ class AMPReport:
         self.lean, self.spared = ran.get('lean', []), ran.get('spared', {})
         memory: Any = ran.get('memory', {})
         self.plan, self.larger_batches, self.max_memory, self.peak = map(memory.get, ('plan', 'larger_batches', 'budget', 'peak'))
+        self.memory = memory.get('parts', {})
         self.weights, self.optimizer = ran.get('weights'), ran.get('optimizer')
         self.versions = dict(zip(('fastamp', 'torch', 'fastai'), ran.get('versions', [])))
         self.modes = dict(record['modes'])
@@ -60,7 +61,8 @@ class AMPReport:
 
     def _memory_rows(self) -> list[tuple[str, Any]]:
         if not self.max_memory: rows = [('lean', ', '.join(self.lean))]
-        else: rows = [('memory', f'a step peaks at {in_units(self.peak)}, of a budget of {in_units(self.max_memory)}'), ('to fit it', self.plan)]
+        else: rows = [('memory', f'a step peaks at {in_units(self.peak)}, of a budget of {in_units(self.max_memory)}'), ('at that peak', shares(self.memory)),
+                      ('to fit it', self.plan)]
         return [*rows, ('for the largest batches', self.larger_batches)]
 
     def _table(self) -> Table:

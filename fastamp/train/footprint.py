@@ -30,8 +30,8 @@ class Footprint(NamedTuple):
     @property
     def own(self) -> int: return sum(self) - self.others
 
-    def by_name(self) -> dict[str, int]:
-        return dict(zip(['the weights', 'their gradients', "the optimizer's state", 'activations and new gradients', 'other tensors'], self))
+    def by_name(self) -> dict[str, float]:
+        return dict(zip(['weights', 'gradients', 'optimizer state', 'activations and new gradients', 'other tensors'], self))
 
 def _bytes(x:Any, device:torch.device) -> int:
     storages = [t.untyped_storage() for t in tensors_in(x) if t.device.type == device.type and t.layout is torch.strided]

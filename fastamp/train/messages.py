@@ -6,9 +6,9 @@
 __all__ = ['SWITCH_ADVICE', 'SWITCH_NAMES', 'bad_loss', 'bad_gradient', 'bad_prediction', 'many_skips', 'no_step', 'collapsed',
            'keep_advice', 'fp32_advice', 'listed', 'what_was_done', 'unsafe', 'repaired', 'fell_back', 'diverging',
            'repaired_for_now', 'still_in_fp32', 'unsafe_activations', 'spared_activations', 'unchecked',
-           'upcast_weights', 'lean_shortfall', 'eager_kernel', 'plan_in_words', 'planned', 'ran_out', 'nothing_fits',
-           'budget_too_small', 'model_too_large', 'no_room_after_fit', 'view_outside_a_batch', 'left_channels_last',
-           'newer_format', 'damaged_state']
+           'upcast_weights', 'lean_shortfall', 'eager_kernel', 'plan_in_words', 'planned', 'ran_out', 'shares',
+           'nothing_fits', 'budget_too_small', 'model_too_large', 'unplanned', 'no_room_after_fit',
+           'view_outside_a_batch', 'left_channels_last', 'newer_format', 'damaged_state']
 
 # %% ../../nbs/api/train/03_messages.ipynb #42a1daca
 import math
@@ -130,7 +130,7 @@ def ran_out(training:bool, batch:int, means:str) -> str:
     return (f"{'Training' if training else 'Validation'} batch {batch} ran out of memory, so it was run again{how}. Nothing was lost. "
             "Batches as large now get the same, which is slower. To plan ahead, pass `max_memory='auto'`.")
 
-def _shares(parts:Mapping[str, float]) -> str: return ', '.join(f'{in_units(size)} for {part}' for part, size in parts.items() if size)
+def shares(parts:Mapping[str, float]) -> str: return ', '.join(f'{in_units(size)} for {part}' for part, size in parts.items() if size)
 
 _USE_LESS = "Try a smaller batch with `GradientAccumulation`, smaller inputs, frozen layers or a smaller model."
 
@@ -140,16 +140,19 @@ def nothing_fits(room:float, parts:Mapping[str, float], means:str, why_no_pieces
     tried = '' if means == 'nothing' else f', even with {means}'
     advice = " `max_memory='auto'` would also shrink the weights and the optimizer's state." if could_plan else ''
     rest = f" That leaves {in_units(max(room - sum(parts.values()), 0))} of {in_units(room)} for the batch's own work." if room < math.inf else ''
-    return f"The batch runs out of memory{tried}. Between steps it takes {_shares(parts)}.{rest}{_no_pieces(why_no_pieces)}{advice} {_USE_LESS}"
+    return f"The batch runs out of memory{tried}. Between steps it takes {shares(parts)}.{rest}{_no_pieces(why_no_pieces)}{advice} {_USE_LESS}"
 
 def budget_too_small(budget:float, least:float, parts:Mapping[str, float], means:str, why_no_pieces:str) -> str:
-    if least == math.inf: need = f"Even with {means}, a step runs out of the device's memory. It takes {_shares(parts)}, and more for the activations."
-    else: need = f"The least that would do is {math.ceil(10.2*least/2**20)/10} MiB, with {means}: {_shares(parts)}."
+    if least == math.inf: need = f"Even with {means}, a step runs out of the device's memory. It takes {shares(parts)}, and more for the activations."
+    else: need = f"The least that would do is {math.ceil(10.2*least/2**20)/10} MiB, with {means}: {shares(parts)}."
     return f"Training does not fit in {in_units(budget)}. {need}{_no_pieces(why_no_pieces)} No step was taken. {_USE_LESS}"
 
 def model_too_large(size:float) -> str:
     return (f"The model's {in_units(size)} do not fit on the device, where fastai puts them before a fit. No step was taken. "
             "Load its frozen weights in 16 bits, or use a smaller model.")
+
+def unplanned(error:str) -> str:
+    return f"The search for a plan could not run: {error} Training goes on, and a batch that does not fit `max_memory` is run again in less."
 
 def no_room_after_fit() -> str:
     return ("The GPU has no room for the fp32 model now that the fit is over. The weights that do not fit are on the CPU, and gradients that were "

@@ -127,4 +127,4 @@ class Room:
         shortages = [s for s in self.shortages if not (s['checked'] and s['size'] <= self.found.get('size', 0))]  # Those only needed room for the check.
         for shortage in shortages: larger = larger.with_all_of(as_plan(shortage['plan']))
         return RanInMemory(plan=self.in_words(plan._replace(parts=plan.parts & {'logits'} | {*lean})), budget=self.found.get('budget'),
-                           larger_batches=self.in_words(larger) if shortages else None, peak=self.found.get('peak'))
+                           larger_batches=self.in_words(larger) if shortages else None, peak=self.found.get('peak'), parts=self.found.get('parts', {}))

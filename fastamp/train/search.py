@@ -8,9 +8,10 @@ __all__ = ['Search', 'settle_plan']
 # %% ../../nbs/api/train/26_search.ipynb #00ec5b52
 import gc, math
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 import torch
+from torch.nn.parameter import is_lazy
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib, to_device
 from ..budget.planner import Plan, Sizes, choose, worth_trying
@@ -27,7 +28,7 @@ from .peek import peek
 from .plugin import is_distributed, layout_of, tuned_setting
 from .state import Budget, as_plan, state_of, stored
 from .survey import survey
-from ..utils.display import mute_warnings
+from ..utils.display import mute_warnings, one_line, warn
 from ..utils.hardware import device_name, out_of_memory
 from ..utils.memory import OutOfMemory, allocated_bytes, available_bytes, has_allocator_record
 from ..utils.modules import is_opaque, outline
@@ -71,7 +72,10 @@ class Search:
 
     def record(self, plan:Plan, peak:float) -> Budget:
         size = max(count_values(self.batch), 1)
-        return Budget(conditions='', budget=self.budget, plan=stored(plan), peak=peak, size=size, is_only_size=self.is_only_size, shortages=[])
+        return Budget(conditions='', budget=self.budget, plan=stored(plan), peak=peak, parts=self._shares(plan), size=size,
+                      is_only_size=self.is_only_size, shortages=[])
+
+    def _shares(self, plan:Plan) -> dict[str, float]: return max(self.found.get(plan, self.at_rest), self.at_rest, key=sum).by_name()
 
     def peak(self, plan:Plan, limit:float|None=None) -> float:
         "The most that a fit under `plan` holds, or infinity if that passes `limit`, which is by default the budget"
@@ -140,8 +144,8 @@ class Search:
         return [part for part, can in can_run.items() if can]
 
     def _error(self, plan:Plan, least:float) -> OutOfMemory:
-        parts = max(self.found.get(plan, self.at_rest), self.at_rest, key=sum).by_name()
-        return OutOfMemory(messages.budget_too_small(self.budget, least, parts, messages.plan_in_words(plan, self.blocks), self.why_no_pieces))
+        means = messages.plan_in_words(plan, self.blocks)
+        return OutOfMemory(messages.budget_too_small(self.budget, least, self._shares(plan), means, self.why_no_pieces))
 
 # %% ../../nbs/api/train/26_search.ipynb #f80fc38a
 def _conditions(learn:Learner, precision:Any, ranks:Ranks) -> str:
@@ -150,7 +154,7 @@ def _conditions(learn:Learner, precision:Any, ranks:Ranks) -> str:
     is_card = precision.max_memory == 'auto' and has_allocator_record(device)
     budget = torch.get_device_module(device).mem_get_info(device)[1] if is_card else precision.max_memory
     optimizer = recipe.averages if recipe else type(learn.opt).__name__
-    trainable = sum(p.numel() for p in learn.model.parameters() if p.requires_grad)
+    trainable = sum(p.numel() for p in learn.model.parameters() if p.requires_grad and not is_lazy(p))
     return repr([str(precision.amp_mode), device_name(device), budget, precision.lean, outline(learn.model), trainable, optimizer,
                  getattr(learn.dls.train, 'bs', None), bool(layout_of(learn)), keeps_gradients(learn), ranks.size])
 
@@ -172,17 +176,22 @@ def _search(learn:Learner, precision:Any, ranks:Ranks) -> tuple[Budget, int]:
 
 def settle_plan(learn:Learner, precision:Any) -> None:
     "See that the learner's state has a plan for the `max_memory` of its callback `precision`, and that all ranks have the same"
-    if any(map(torch.nn.parameter.is_lazy, learn.model.parameters())) or not len(learn.dls.train): return
+    if not len(learn.dls.train): return
     ranks = Ranks.world() if is_distributed(learn) else Ranks()
     conditions = _conditions(learn, precision, ranks)
     answers = ranks.gather(_still_holds(learn, conditions) and state_of(learn).data['budget']['plan'])
     if all(answer and answer == answers[0] for answer in answers): return
+    found, blocks, problem = Budget(), 0, None
     try: found, blocks = _search(learn, precision, ranks)
-    except Exception as error:
+    except OutOfMemory as error:
         ranks.failure = error
         with suppress(RankFailed): ranks.gather(None)
         raise
-    plan = Plan()
-    for theirs in ranks.gather(found['plan']): plan = plan.with_all_of(as_plan(theirs))
-    state_of(learn, attach=True).data['budget'] = found | Budget(conditions=conditions, plan=stored(plan))  # type: ignore[typeddict-item]
+    except Exception as error: problem = one_line(error)  # If the fit has the same error, it raises that itself.
+    data, (problems, plans) = state_of(learn, attach=True).data, zip(*ranks.gather((problem, found.get('plan'))))
+    if any(problems):
+        data['budget'] = {}
+        return warn(messages.unplanned(next(filter(None, problems))))
+    plan = reduce(Plan.with_all_of, map(as_plan, plans))
+    data['budget'] = found | Budget(conditions=conditions, plan=stored(plan))  # type: ignore[typeddict-item]
     if not rank_distrib(): print(messages.planned(messages.plan_in_words(plan, blocks), found['peak'], found['budget']))

@@ -66,6 +66,7 @@ class RanInMemory(TypedDict, total=False):
     larger_batches: str|None  # What those get that have run out of memory
     budget: float|None
     peak: float|None  # Of a step, as the search measured it
+    parts: dict[str, float]  # And what held it
 
 class Ran(TypedDict, total=False):
     "How the latest step ran"
@@ -102,6 +103,7 @@ class Budget(TypedDict, total=False):
     budget: float
     plan: StoredPlan
     peak: float
+    parts: dict[str, float]  # What held the memory then
     size: int  # The values in the batch that was measured
     is_only_size: bool  # Did all batches seem to have that size?
     shortages: list[Shortage]
