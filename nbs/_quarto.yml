@@ -21,7 +21,7 @@ website:
     contents:
       - index.ipynb
       - section: Tutorials
-        contents: [tutorials/first.ipynb, tutorials/t5.ipynb, tutorials/grey.ipynb, tutorials/fast.ipynb, tutorials/lean.ipynb]
+        contents: [tutorials/first.ipynb, tutorials/t5.ipynb, tutorials/grey.ipynb, tutorials/fast.ipynb, tutorials/budget.ipynb]
       - section: Guide
         contents: [guide/how.ipynb, guide/checks.qmd, guide/memory.ipynb, guide/serving.qmd, guide/switching.qmd, guide/troubleshooting.qmd,
                    guide/distributed.qmd, guide/checkpoints.qmd, guide/benchmarks.qmd, guide/contributing.qmd]

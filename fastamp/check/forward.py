@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 import numpy as np, torch
 from torch import Tensor
-from ..budget.logits import excerpt
+from ..budget.logits import excerpt, is_deferred
 from .outcomes import Fault, answers, loss_error, loss_floor, percent, predictions_in, tables, target_for, worst_column
 from .replay import Replay
 from .samples import SAMPLE_SIZE, columns, in_memory_order, relative_error, rms, sample, to_numpy
@@ -83,8 +83,9 @@ class Observed:
     def _start_gradient(self, call:Call, outputs:list[Tensor]) -> None:
         if not self._with_gradient: return
         self._replay.differentiates = True
-        self._output = [t.detach().requires_grad_() for t in outputs]
-        with torch.enable_grad(): self._replay.values.update({slot: t.clone() for slot, t in zip(call.inputs, self._output)})
+        leaves = {slot: t.detach().requires_grad_() for slot, t in zip(call.inputs, outputs) if not is_deferred(t)}  # Their loss is in fp32.
+        self._output = [*leaves.values()]
+        with torch.enable_grad(): self._replay.values.update({slot: t.clone() for slot, t in leaves.items()})
 
     def _see_loss(self, losses:list[Tensor]) -> None:
         for loss in losses[:1]:
