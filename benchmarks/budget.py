@@ -110,7 +110,8 @@ def main():
     if device.type != 'cuda': parser.error('it needs CUDA, or the stand-in, which `make bench-budget` uses')
     warnings.simplefilter('ignore')
     print(table := memory())
-    if args.out: args.out.write_text(f"{describe(device)} {', '.join(f'{p} {version(p)}' for p in ('torch', 'fastai', 'torch-optimi', 'transformers'))}.\n\n{table.to_markdown()}")
+    versions = ', '.join(f'{p} {version(p)}' for p in ('torch', 'fastai', 'torch-optimi', 'transformers'))
+    if args.out: args.out.write_text(f"{describe(device)} {versions}.\n\n{table.to_markdown()}")
 
 
 if __name__ == '__main__': main()

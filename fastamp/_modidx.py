@@ -1539,6 +1539,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'fastamp.train.batch.Batch.can_run_again': ( 'api/train/batch.html#batch.can_run_again',
                                                                                   'fastamp/train/batch.py'),
                                      'fastamp.train.batch.Batch.close': ('api/train/batch.html#batch.close', 'fastamp/train/batch.py'),
+                                     'fastamp.train.batch.Batch.copy_inputs': ( 'api/train/batch.html#batch.copy_inputs',
+                                                                                'fastamp/train/batch.py'),
                                      'fastamp.train.batch.Batch.for_a_trial': ( 'api/train/batch.html#batch.for_a_trial',
                                                                                 'fastamp/train/batch.py'),
                                      'fastamp.train.batch.Batch.is_own_thread': ( 'api/train/batch.html#batch.is_own_thread',

@@ -38,7 +38,8 @@ def run(mode, cbs=(), before=lambda learn: None, loss=None, ddp=(), model=mlp, i
     set_seed(0)
     items = list(zip(x := torch.randn(192, 8), x[:, :1]))
     dls = DataLoaders.from_dsets(items, items[:32], bs=16, num_workers=0)
-    learn = quiet(Learner(dls, model().append(Talks() if talks else nn.Identity()), loss or nn.MSELoss(), cbs=cbs)).to_fp16(amp_mode=mode, init_scale=init_scale, **options)
+    learn = quiet(Learner(dls, model().append(Talks() if talks else nn.Identity()), loss or nn.MSELoss(), cbs=cbs))
+    learn.to_fp16(amp_mode=mode, init_scale=init_scale, **options)
     with caught() as warned, learn.distrib_ctx(cpu=True, sync_bn=False, kwargs_handlers=[DistributedDataParallelKwargs(**dict(ddp))]):
         extra = before(learn)
         learn.fit(2, 1e-2)

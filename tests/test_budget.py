@@ -170,7 +170,8 @@ def test_a_misspelt_size(size):
     with pytest.raises(ValueError, match="such as '8GB'"): make().to_bf16(max_memory=size)
 
 
-@pytest.mark.parametrize('how', [lambda learn: learn.to_channels_last(amp_mode='bf16', max_memory='4MB'), lambda learn: learn.add_cb(ChannelsLast('bf16', max_memory='4MB')),
+@pytest.mark.parametrize('how', [lambda learn: learn.to_channels_last(amp_mode='bf16', max_memory='4MB'),
+                                 lambda learn: learn.add_cb(ChannelsLast('bf16', max_memory='4MB')),
                                  lambda learn: learn.to_fast('bf16', budget=1, max_memory='4MB')])
 def test_other_ways_to_give_it(how):
     learn = how(images(convolutions, 'cpu', bs=8))

@@ -8,8 +8,6 @@ from fastai.callback.all import GradientAccumulation, SaveModelCallback
 from helpers import *
 from test_lean import vector
 
-from fastamp.lean import backend
-
 pytestmark = pytest.mark.skipif('fakecuda' not in sys.modules, reason='it steers the stand-in')
 fakecuda = sys.modules.get('fakecuda')
 

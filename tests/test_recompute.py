@@ -38,10 +38,13 @@ class Writes(nn.Module):
         x += self.blocks[1](x)
         return self.blocks[2](x).sum(1, keepdim=True)
 
-def flat(): return nn.Sequential(nn.Linear(8, 16), *(m for _ in range(6) for m in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU(True), nn.Dropout(.2))), nn.Linear(16, 1))
+def flat():
+    layers = [m for _ in range(6) for m in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU(True), nn.Dropout(.2))]
+    return nn.Sequential(nn.Linear(8, 16), *layers, nn.Linear(16, 1))
 
-LEARNERS = {'dropout': lambda **kw: language(lambda: LM(p=.3), lengths=(8, 8), **kw), 'flat': lambda **kw: make(flat, n=2, **kw), 'odd': lambda **kw: make(OddNet, n=2, **kw),
-            'writes': lambda **kw: make(Writes, n=2, **kw), 'resnet': lambda **kw: make(lambda: resnet18(num_classes=1), n=1, bs=8, shape=(3, 40, 40), lr=1e-4, **kw)}
+LEARNERS = {'dropout': lambda **kw: language(lambda: LM(p=.3), lengths=(8, 8), **kw), 'flat': lambda **kw: make(flat, n=2, **kw),
+            'odd': lambda **kw: make(OddNet, n=2, **kw), 'writes': lambda **kw: make(Writes, n=2, **kw),
+            'resnet': lambda **kw: make(lambda: resnet18(num_classes=1), n=1, bs=8, shape=(3, 40, 40), lr=1e-4, **kw)}
 
 
 @pytest.mark.parametrize('name', LEARNERS)
@@ -53,6 +56,12 @@ def test_recomputing_is_bit_equal(name, mode, device):
         assert_no_leak(learn)
         return state(learn), [getattr(m, 'count', 0) for m in learn.model.modules()], torch.rand(1, device=device), random.random()
     assert_same(trained(lean=['recompute']), trained())
+
+
+@pytest.mark.parametrize('plan', [dict(blocks=9), dict(pieces=4)])
+def test_a_model_that_overwrites_the_batch(plan):
+    def model(): return nn.Sequential(*(nn.Sequential(nn.LeakyReLU(.5, True), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, n)) for n in (8, 8, 1)))
+    assert_same_step(*(first_gradients(make(model, n=1), Planned(check=False, **options)) for options in (plan, {})))
 
 
 def test_a_block_with_a_hook_is_left_alone():
@@ -154,7 +163,8 @@ def test_transformers_with_their_own_loss(name, pieces, silent):
 
 def test_a_recurrent_language_model(silent):
     def new():
-        config = dict(emb_sz=16, n_hid=24, n_layers=2, pad_token=1, bidir=False, output_p=.1, hidden_p=.1, input_p=.1, embed_p=.1, weight_p=.1, tie_weights=True, out_bias=True)
+        config = dict(emb_sz=16, n_hid=24, n_layers=2, pad_token=1, bidir=False,
+                      output_p=.1, hidden_p=.1, input_p=.1, embed_p=.1, weight_p=.1, tie_weights=True, out_bias=True)
         return language(lambda: get_language_model(AWD_LSTM, WORDS, config), (8, 8), cbs=rnn_cbs(2., 1.))
     learn = new()
     assert_same_step(first_gradients(learn, Planned(parts=['logits'], blocks=99, pieces=4)), first_gradients(new().to_bf16()))
@@ -175,6 +185,7 @@ def test_with_channels_last_mixup_and_a_module_in_fp32(name, silent):
 def test_a_cancelled_batch_leaves_no_graph():
     "Transformers' cache and the graph hold each other"
     learn, held = language(lambda: T.AutoModelForCausalLM.from_config(OWN_LOSS['gpt2'][1]), (8,), loss=lambda out, y: out.logits.mean()).to_bf16(lean='recompute'), []
-    learn.fit(1, cbs=[at('after_pred', lambda learn: held.append(weakref.ref(learn.pred.past_key_values.layers[0].keys))), at('after_loss', throw(CancelBatchException), 20)])
+    learn.fit(1, cbs=[at('after_pred', lambda learn: held.append(weakref.ref(learn.pred.past_key_values.layers[0].keys))),
+                      at('after_loss', throw(CancelBatchException), 20)])
     gc.collect()
     assert held[0]() is None

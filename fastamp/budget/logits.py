@@ -218,6 +218,7 @@ def _on_host(x:Logits) -> Tensor:
     return torch.cat(parts).view(*scores.hidden.shape[:-1], -1).movedim(-1, scores.axis).as_subclass(scores.cls)
 
 def _without_values(func:Callable, name:str, args:tuple, kwargs:dict) -> Any:
+    found: tuple|None
     if func is _cat_deferred: found = _joined(*args)
     elif not (args and isinstance(args[0], Logits)): return None
     elif name == 'cpu' and not (args[0].is_cpu or args[0].requires_grad): return _on_host(args[0])

@@ -37,6 +37,7 @@ class Means:
         self.classes: dict[tuple, type] = {}
         self.deferring: Deferring|None = None  # The present batch's
         self.heads: WeakSet[Head] = WeakSet()  # Those whose logits someone still holds
+        self.has_recomputed = False  # Has a forward pass with blocks or pieces ended well?
         self.has_deferred = False  # Have any logits stayed deferred through their loss?
         self.through_batch = Undo()
 
@@ -98,6 +99,7 @@ class Means:
         "Raise `Unsuitable` if a block cannot be recomputed after all"
         if self.deferring and self.deferring.values > 0: self.has_deferred = True
         for recomputed in self.recomputed.values(): recomputed.require_no_writes()
+        self.has_recomputed = bool(self.recomputed)
 
     def before_weights_change(self) -> None:
         "See that whoever reads deferred logits later gets those that their batch had"

@@ -41,10 +41,15 @@ def _finish_backward(fit:Fit) -> None:
     loss = fit.learn.loss_grad
     loss.backward(inputs=[p for p in graph_leaves(graph_nodes(loss)) if p not in fit.batch.exchanges.gradients])
 
-def run_again_alone(fit:Fit, undo:Undo) -> bool:
+def run_again_alone(
+    fit:Fit,
+    undo:Undo,
+    all_do:bool=False # Is the cause in the model, so that the other ranks run it again too?
+) -> bool:
     "Let another attempt make only the exchanges that this rank owes, until `undo` closes. Returns whether it can."
     if not has_company(fit): return True
-    if _syncs_statistics(fit) or fit.scaler.is_enabled() and fit.reached_weights(): return False  # The search for a scale needs whole passes.
+    if _syncs_statistics(fit) and not all_do: return False
+    if fit.scaler.is_enabled() and fit.reached_weights(): return False  # The search for a scale needs whole passes.
     _skip_what_was_sent(fit, undo)
     if fit.batch.exchanges.gradients: undo.shadow(fit.learn, _backward=partial(_finish_backward, fit))
     return True

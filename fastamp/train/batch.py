@@ -7,9 +7,11 @@ __all__ = ['EFFECTS', 'Phase', 'Outcome', 'Effects', 'Exchanges', 'Batch']
 
 # %% ../../nbs/api/train/12_batch.ipynb #2cbfce4c
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Any, Literal, NamedTuple
+import torch
 from torch import Tensor
 from ..budget.planner import Plan
 from ..check.recording import Recording
@@ -19,7 +21,8 @@ from ..utils.tensors import tensors_in
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/train/12_batch.ipynb #f7276ebc
-def _versions(x:Any) -> list[int]: return [t._version for t in tensors_in(x) if not t.is_inference()]
+def _versions(x:Any) -> list[int]:
+    with torch._C.DisableTorchFunction(): return [t._version for t in tensors_in(x) if not t.is_inference()]
 
 class Phase(IntEnum):
     WAITING = auto()  # The guard has not seen it begin, as when it was added in the middle of this batch.
@@ -85,9 +88,10 @@ class Batch:
         self.rng: list = []  # Functions that put the random generators back to where the forward pass found them
         self.finished_grads: dict[Tensor, Tensor] = {}  # When it runs again, the gradients that already hold its part
         self.input_versions: list[int] = []  # The count of writes to each of their tensors then
+        self.input_copies: list[tuple[Tensor, Tensor]] = []
         self.plan = Plan()  # The means of saving memory that its latest attempt had
         self.smaller_plans: list[Plan]|None = None  # Those left to try, once it has run out of memory
-        self.load: Any = None  # If it has run under a ceiling, what `Room` knows of its size
+        self.load_that_fits: Callable|None = None  # After a run under a ceiling, says how much another batch may ask for
         self.exchanges = Exchanges()
         self.start(training=False, phase=Phase.WAITING)
 
@@ -115,12 +119,17 @@ class Batch:
 
     def note_inputs(self, xb:tuple, yb:tuple) -> None: self.inputs, self.input_versions = (xb, yb), _versions((xb, yb))
 
+    def copy_inputs(self) -> None:
+        self.input_copies = [(t, t.detach().to('cpu', copy=True)) for t in tensors_in(self.inputs) if t.layout is torch.strided and not t.is_nested]
+
     def can_run_again(self) -> bool:
-        "Whether its inputs are as they were. The tape of a checked batch puts them back."
-        return self.recording is not None or _versions(self.inputs) == self.input_versions
+        "Whether its inputs are as they were, or can be put back from the tape or the copies"
+        return bool(self.recording or self.input_copies) or _versions(self.inputs) == self.input_versions
 
     def undo_writes(self) -> None:
         if self.recording: self.recording.tape.take_back_writes()
+        if _versions(self.inputs) != self.input_versions:
+            for t, values in self.input_copies: t.data.copy_(values)
         self.saved.restore()
 
     def is_own_thread(self) -> bool: return threading.get_ident() == self.thread

@@ -401,7 +401,8 @@ def _make_room(fit:Fit, error:BaseException, undo:Undo) -> bool:
     batch, is_unsuitable = fit.batch, isinstance(error, Unsuitable)
     if not (is_unsuitable or out_of_memory(error)) or isinstance(error, RankFailed) or batch.phase > Phase.BACKWARD: return False
     if isinstance(error, Unsuitable): fit.room.means.rule_out(error)
-    if not (batch.can_run_again() and run_again_alone(fit, undo) and (is_unsuitable or fit.room.try_smaller(batch))): return False
+    if not (batch.can_run_again() and run_again_alone(fit, undo, all_do=is_unsuitable)): return False
+    if not (is_unsuitable or fit.room.try_smaller(batch)): return False
     batch.undo_writes()
     batch.loss = batch.recording = None
     batch.through_after_batch.close()

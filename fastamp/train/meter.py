@@ -110,5 +110,5 @@ class Meter:
             if can_measure_peak(self.device): passing = peak_bytes(self.device, step)
             else:
                 step()
-                passing = ceilings[0].most_counted - before.own
+                passing = ceilings[0].highest - before.own
         return None if ceilings[0].was_hit else before._replace(passing=passing)  # The loss scaler would have made do with less.

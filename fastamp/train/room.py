@@ -29,7 +29,7 @@ class Load(NamedTuple):
     training: bool
     values: int
     values_per_item: float
-    held: int  # Bytes on a GPU as it begins
+    held: float  # Bytes on a GPU as it begins
 
     def is_within(self, other:'Load') -> bool:
         is_as_small = self.values <= other.values and self.values_per_item <= other.values_per_item
@@ -65,6 +65,7 @@ class Room:
         if not batch.training: plan = Plan(plan.parts)
         shortages = [as_plan(s['plan']) for s in self.shortages if self._applies(s, batch)]
         for other in *shortages, *(batch.smaller_plans or [])[:1]: plan = plan.with_all_of(other)
+        if (plan.blocks or plan.pieces > 1) and not self.means.has_recomputed: batch.copy_inputs()  # A block that writes to them is found too late.
         batch.plan = plan  # Making room for it may run out of memory too.
         batch.plan = self.means.start(plan, learn.xb, batch.through_loss, batch.through_step, batch.through_after_batch)
         if batch.training: self.in_training = self.options.plan.in_common_with(batch.plan)
@@ -81,12 +82,13 @@ class Room:
         if 4*growth**2*found.get('peak', 1) < limit: return  # Attention grows with the square, and a check holds tensors in fp32.
         load = Load(batch.training, values, values/max(count_items(batch.inputs), 1), allocated_bytes(device))
         if not batch.is_due and any(map(load.is_within, self.known_to_fit)): return
-        Ceiling(device, limit, chain(*lasting_tensors(self.learn), tensors_in(batch.inputs))).start(batch.through_attempt)
-        if not batch.is_due: batch.load = load
+        ceiling = Ceiling(device, limit, chain(*lasting_tensors(self.learn), tensors_in(batch.inputs)))
+        ceiling.start(batch.through_attempt)
+        if not batch.is_due: batch.load_that_fits = lambda: load._replace(held=load.held + limit - ceiling.highest)
 
     def note_success(self, batch:Batch) -> str|None:
         "The batch has had its last attempt. If it ran out of memory on the way, returns the words for the plan that it had then."
-        if batch.load: self.known_to_fit.append(batch.load)
+        if batch.load_that_fits: self.known_to_fit.append(batch.load_that_fits())
         if not batch.smaller_plans: return None
         plan = batch.plan._replace(parts=batch.plan.parts & {'logits'})
         self.shortages.append(Shortage(training=batch.training, checked=bool(batch.is_due), size=count_values(batch.inputs), plan=stored(plan)))

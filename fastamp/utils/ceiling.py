@@ -58,7 +58,7 @@ class Ceiling(OperatorMode):
         self.was_hit = False
         self.needs: dict[tuple, int] = {}  # Bytes, for each kind of call
         self.storages: dict[int, ref] = {}  # Those that have been counted and are alive
-        self.counted = self.most_counted = 0
+        self.counted = self.highest = 0
         self._count(held)
 
     def start(self, undo:Undo) -> None:
@@ -78,6 +78,7 @@ class Ceiling(OperatorMode):
                 raise torch.OutOfMemoryError(f"Out of memory: {in_units(needed)} more would pass the budget of {in_units(self.limit)}.")
             results = func(*args, **kwargs)
             self._count(tensors_of(results))
+        if needed: self.highest = max(self.highest, self.used())
         return results
 
     def _need(self, func:Any, args:tuple, kwargs:dict) -> int:
@@ -96,7 +97,6 @@ class Ceiling(OperatorMode):
             if id(storage) in self.storages: continue
             self.storages[id(storage)] = ref(storage, partial(self._uncount, id(storage), storage.nbytes()))
             self.counted += storage.nbytes()
-        self.most_counted = max(self.most_counted, self.counted)
 
     def _uncount(self, key:int, size:int, _:ref) -> None:
         if self.storages.pop(key, None): self.counted -= size
