@@ -122,6 +122,11 @@ def one_rank_in_trouble():
                 validating=[on_one_rank('bf16', 'forward', 99, 0, training=False, check=check) for check in (True, False)],
                 other=[on_one_rank('bf16', when, 99, 2, KeyError) for when in ('forward', 'backward')])
 
+def with_logits(lean):
+    "DDP's search for unused weights passes the prediction through a custom function"
+    def classes(p, y): return nn.functional.cross_entropy(p, (y[:, 0] > 0).long())
+    return run('bf16', loss=classes, model=lambda: nn.Sequential(nn.Linear(8, 300)), ddp=dict(static_graph=True), lean=lean)['weights']
+
 def tall(): return nn.Sequential(nn.Linear(8, 256), *(nn.Linear(256, 256) for _ in range(6)), nn.Linear(256, 1))
 
 def budgets():
@@ -132,7 +137,7 @@ def budgets():
 
 
 if __name__ == '__main__':
-    torch.save((one_rank_in_trouble(), budgets()), f'memory{RANK}.pt')
+    torch.save((one_rank_in_trouble(), budgets(), [with_logits('logits'), with_logits(False)]), f'memory{RANK}.pt')
     torch.save(dict(
         fp16=run('fp16', on_rank_1(torch.nan, fourth)), bf16=run('bf16', on_rank_1(torch.nan, fourth)), loss=run('fp16', before=infinite_loss),
         first=run('fp16', on_rank_1(1e5, lambda cb: cb.training), lambda learn: list(learn.check_amp(verbose=False).keep_fp32)),

@@ -17,7 +17,8 @@ def test_ranks_agree():
     finally:
         for p in ranks: p.kill()
     for rank in range(2):
-        trouble, (error, planned) = torch.load(f'memory{rank}.pt')
+        trouble, (error, planned), logits = torch.load(f'memory{rank}.pt')
+        torch.testing.assert_close(*logits, atol=5e-3, rtol=0)
         for weights in trouble['recovers']: assert_same(weights, trouble['healthy'])
         assert {*trouble['full'], *trouble['validating']} == {'memory'} and trouble['other'] == [['RankFailed', 'KeyError'][rank]]*2
         assert ['Another rank', 'does not fit'][rank] in error and '8-bit optimizer' in planned['plan']

@@ -56,6 +56,40 @@ def banned(p, y):
 def test_any_other_use_makes_them_whole(loss, silent): compare(lambda: language(loss=loss, lengths=(16,)), 'bf16', stays_deferred=False)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x): return x.clone()
+    @staticmethod
+    def backward(ctx, grad): return -grad
+
+def scaled_in_place(m, h):
+    logits = m.head(h)
+    logits.div_(4)
+    return Reversed.apply(logits)
+
+def first_without_gradients(m, h):
+    with torch.no_grad(): m.kept = h @ m.words.weight.T
+    return h @ m.words.weight.T
+
+@pytest.mark.parametrize('head', [lambda m, h: Reversed.apply(m.head(h)), scaled_in_place, first_without_gradients,
+                                  lambda m, h: F.linear(h.detach(), m.head.weight.detach()) + m.head.bias])
+def test_the_graph_is_the_one_that_the_model_built(head, silent):
+    assert_same_step(*(first_gradients(language(lambda: LM(head), (8,)).to_bf16(lean=lean)) for lean in ('logits', False)))
+
+
+def test_detached_logits_stay_so_in_pieces():
+    def new(): return language(lambda: LM(lambda m, h: (m.head(h), m.head(h).detach())), (8,), loss=lambda p, y: flat(p[0], y) + 3*flat(p[1], y))
+    assert_same_step(first_gradients(new(), Planned(parts=['logits'], pieces=2)), first_gradients(new().to_bf16()))
+
+
+def test_a_hook_that_comes_after_the_loss_gets_their_gradient():
+    def seen(lean):
+        grads = []
+        language(lengths=(8,)).to_bf16(lean=lean).fit(1, cbs=at('before_backward', lambda learn: learn.pred.register_hook(grads.append)))
+        return grads
+    assert_same(seen('logits'), seen(False))
+
+
 def test_a_gradient_of_a_gradient():
     layer, x, y = nn.Linear(8, 300), torch.randn(5, 8, requires_grad=True), torch.arange(5)
     def penalty(logits): return torch.autograd.grad(torch.autograd.grad(F.cross_entropy(logits, y), x, create_graph=True)[0].square().sum(), layer.weight)
@@ -73,7 +107,7 @@ def test_a_late_reader_gets_the_logits_that_the_batch_had(lean, device):
     "They are read after all steps, and at a rate that changes the weights a lot"
     def kept(*parts):
         preds = []
-        learn = language(lengths=(8,), device=device, lr=.3).to_bf16(lean=[*parts, *lean])
+        learn = language(lambda: LM(HEADS['added bias']), (8,), device=device, lr=.3).to_bf16(lean=[*parts, *lean])
         learn.fit(2, cbs=Callback(after_batch=lambda cb: preds.append(cb.pred)))
         with torch.no_grad(): learn.model.head.weight.zero_()
         return [TensorBase(p).relu().cpu() for p in preds]

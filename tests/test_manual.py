@@ -24,7 +24,7 @@ def messages():
         functions = {f.name: f for f in found} | worded
         for function in found:
             for call in (n for n in ast.walk(function) if isinstance(n, ast.Call) and n.args):
-                if re.fullmatch(r'warn|warn_once|\w+Error|\w*OutOfMemory|RankFailed', getattr(call.func, 'id', getattr(call.func, 'attr', ''))):
+                if re.fullmatch(r'warn|warn_once|\w+Error|\w*OutOfMemory|RankFailed|NeedsWholeLogits', getattr(call.func, 'id', getattr(call.func, 'attr', ''))):
                     yield text_of(functions.get(ast.unparse(call.args[-1]).split('(')[0], call.args[-1]), function)
 
 

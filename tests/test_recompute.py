@@ -107,13 +107,36 @@ class Counts(nn.Linear):
 class OwnMean(nn.Linear):
     def forward(self, x): return (super().forward(x)*(x[:, :1] > 0)).sum()/(x[:, :1] > 0).sum().clamp_min(1)
 
+class Gated(nn.Linear):
+    def __init__(self): super().__init__(8, 1); self.gate = nn.Parameter(torch.zeros(()))
+    def forward(self, x): return super().forward(x + self.gate*x.mean(0))
+
+class ContrastsInTraining(nn.Linear):
+    def forward(self, x):
+        z = F.normalize(super().forward(x))
+        return F.cross_entropy(z @ z.T, torch.arange(len(x))) if self.training else z
+
+class AddsToItsLoss(nn.Linear):
+    def forward(self, x): return F.mse_loss(z := super().forward(x), x).add_(.001*z.std())
+
+class Averages(nn.Linear):
+    "Keeps a running average, through `.data`"
+    def __init__(self, size): super().__init__(8, 8); self.register_buffer('mean', torch.ones(size, 8))
+    def forward(self, x):
+        y = super().forward(x)*self.mean.mean(0)
+        self.mean.data.mul_(.5).add_(x.detach().mean(0))
+        return y
+
+def averaging(size): return nn.Sequential(*(nn.Sequential(Averages(size), nn.Tanh(), nn.Linear(8, n)) for n in (8, 8, 1)))
+
 def hooked():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
     model[0].register_forward_hook(lambda m, x, y: None)
     return model
 
 @pytest.mark.parametrize('model', [mlp, lambda: nn.Sequential(nn.BatchNorm1d(8, track_running_stats=False), nn.Linear(8, 1)), hooked,
-                                   lambda: Mixes(8, 1), lambda: Counts(8, 1), lambda: OwnMean(8, 1)])
+                                   lambda: Mixes(8, 1), lambda: Counts(8, 1), lambda: OwnMean(8, 1), Gated, lambda: ContrastsInTraining(8, 8),
+                                   lambda: AddsToItsLoss(8, 8), lambda: averaging(1), lambda: averaging(4096)])
 def test_a_model_that_couples_its_items_is_not_split(model):
     def trained(**plan):
         learn = make(model, n=2, loss=lambda p, y: (p - y).square().mean())
@@ -121,6 +144,15 @@ def test_a_model_that_couples_its_items_is_not_split(model):
         assert learn.amp_report().plan == 'nothing'
         return state(learn)
     assert_same(trained(pieces=4), trained())
+
+
+@pytest.mark.parametrize('size, plan', [(1, '3 of 3 blocks recomputed'), (4096, 'nothing')])
+def test_a_write_through_data_is_made_once(size, plan):
+    ours, theirs = (make(lambda: averaging(size), n=2).to_bf16(lean=lean) for lean in ('recompute', False))
+    with caught():
+        for learn in ours, theirs: learn.fit(1)
+    assert_same(state(ours), state(theirs))
+    assert ours.amp_report().plan == plan
 
 
 def test_a_model_that_squeezes_gets_two_items():

@@ -6,14 +6,14 @@
 __all__ = ['Means']
 
 # %% ../../nbs/api/budget/07_means.ipynb #86597b17
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakSet
 import torch
-from torch import nn
+from torch import Tensor, nn
 from .blocks import Block, find_blocks
-from .logits import Deferring, last_width
+from .logits import Deferring, NeedsWholeLogits, last_width
 from .pieces import fewest_items, in_pieces
 from .planner import Plan
 from .recompute import Recomputed, Unsuitable
@@ -31,11 +31,12 @@ class Means:
     def __init__(self, model:nn.Module, device:torch.device):
         self.model, self.device, self.modules = unwrap(model), device, [*model.modules()]
         self.unsuitable: set[Block] = set()
-        self.why_unsplittable = ''
+        self.why_unsplittable, self.may_defer = '', True
         self.fewest: dict[bool, int] = {}  # Items in a piece, in training mode and out of it
         self.recomputed: dict[Block, Recomputed] = {}
         self.classes: dict[tuple, type] = {}
         self.deferring: Deferring|None = None  # The present batch's
+        self.called: dict[Block, None] = {}  # And the blocks that it has run under a checkpoint
         self.heads: WeakSet[Head] = WeakSet()  # Those whose logits someone still holds
         self.has_recomputed = False  # Has a forward pass with blocks or pieces ended well?
         self.has_deferred = False  # Have any logits stayed deferred through their loss?
@@ -61,27 +62,24 @@ class Means:
         return 'a hook would see the pieces' if Block(self.model).has_hooks() else self.why_unsplittable
 
     def most_pieces(self, xb:tuple) -> int:
-        "How many micro-batches the inputs `xb` can make. The first call runs the model, so it must come where a batch would."
+        "How many micro-batches the inputs `xb` can make. The first call tests the model, and may raise `Unsuitable`."
         model, size = self.model, count_items(xb)
         if self.why_no_pieces() or size < 2: return 1
-        if model.training not in self.fewest:
-            try: self.fewest[model.training] = fewest_items(model, model.forward, (xb, {}), self.device)
-            except Unsuitable as error:
-                self.rule_out(error)
-                return 1
+        if model.training not in self.fewest: self.fewest[model.training] = fewest_items(model, model.forward, (xb, {}), self.device)
         return size//self.fewest[model.training]
 
-    def rule_out(self, error:Unsuitable) -> None:
-        if error.block == Block(self.model): self.why_unsplittable = str(error)
+    def rule_out(self, error:Unsuitable|NeedsWholeLogits) -> None:
+        if isinstance(error, NeedsWholeLogits): self.may_defer = False
+        elif error.block == Block(self.model): self.why_unsplittable = str(error)
         else: self.unsuitable.add(error.block)
 
     # A batch
 
     def start(self, plan:Plan, xb:tuple, through_loss:Undo, through_backward:Undo, through_batch:Undo) -> Plan:
         "Put `plan` in place for the inputs `xb`. Returns as much of it as this batch can have."
-        defers = 'logits' in plan.parts and not self.is_hidden
+        defers = 'logits' in plan.parts and self.may_defer and not self.is_hidden
         blocks = self.blocks()[:plan.blocks] if plan.blocks and torch.is_grad_enabled() else []
-        through_batch.shadow(self, deferring=Deferring(self.last_width, plan.tiles, self.heads) if defers else None, through_batch=through_batch)
+        through_batch.shadow(self, deferring=Deferring(self.last_width, plan.tiles, self.heads) if defers else None, called={}, through_batch=through_batch)
         if defers or blocks or plan.pieces > 1: self._prepare(through_loss, through_backward)
         if self.deferring: self.deferring.on(through_loss)
         pieces = min(plan.pieces, self.most_pieces(xb)) if plan.pieces > 1 else 1
@@ -93,13 +91,13 @@ class Means:
     def _prepare(self, through_loss:Undo, through_backward:Undo) -> None:
         run_uncompiled(through_backward)
         through_loss.append(partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()))
-        torch.set_autocast_cache_enabled(False)  # It would hold a copy of every weight, and add up the pieces' gradients in 16 bits.
+        torch.set_autocast_cache_enabled(False)  # It would hold a copy of every weight.
 
-    def end_forward(self) -> None:
-        "Raise `Unsuitable` if a block cannot be recomputed after all"
+    def end_forward(self, written:Set[Tensor]) -> None:
+        "Raise `Unsuitable` if a block cannot be recomputed after all. The pass has `written` to those weights and buffers."
         if self.deferring and self.deferring.values > 0: self.has_deferred = True
-        for recomputed in self.recomputed.values(): recomputed.require_no_writes()
-        self.has_recomputed = bool(self.recomputed)
+        for block in self.called: self.recomputed[block].require_no_writes(written)
+        self.has_recomputed |= bool(self.called)
 
     def before_weights_change(self) -> None:
         "See that whoever reads deferred logits later gets those that their batch had"
@@ -118,6 +116,7 @@ class Means:
 
     def _call_recomputed(self, block:Block, forward:Callable, args:tuple, kwargs:dict) -> Any:
         if block not in self.recomputed: self.recomputed[block] = Recomputed(block, self.device)
+        self.called[block] = None
         return self.recomputed[block].call(forward, args, kwargs, self.deferring, self.through_batch)
 
     def _recompute(self, blocks:list[Block], undo:Undo) -> None:

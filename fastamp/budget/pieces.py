@@ -17,30 +17,36 @@ from .blocks import Block
 from .logits import excerpt, is_deferred, join_logits
 from .recompute import Recomputed, Unsuitable
 from .scores import target_weights
+from ..lean.uses import unseen
+from ..utils.calls import name_of
 from ..utils.hardware import out_of_memory
 from ..utils.snapshot import rng_state
-from ..utils.tensors import count_items, map_tensors, pick_items, tensors_in
+from ..utils.tensors import count_items, floats, map_tensors, pick_items, tensors_in
 from ..utils.undo import Undo
+from ..utils.writes import is_ordinary
 
 # %% ../../nbs/api/budget/05_pieces.ipynb #08747a6f
-_MEANS_OF_VALUES = F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits
+_ELEMENTWISE_LOSSES = F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits
 
 class _Losses(TorchFunctionMode):
     "Notes how many terms each loss is the mean of, or `None` if it is their sum"
-    def __init__(self) -> None: self.found: list[tuple[Tensor, Tensor|None]] = []
+    def __init__(self) -> None:
+        self.losses: list[tuple[Tensor, Tensor|None]] = []
+        self.values = 0  # In all their inputs
 
     def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if func in (F.cross_entropy, F.nll_loss) and not args[1].is_floating_point():
             terms = target_weights(args[1].as_subclass(Tensor), kwargs['weight'], kwargs['ignore_index']).sum()
-        elif func in _MEANS_OF_VALUES: terms = torch.full((), float(args[1].numel()), device=args[1].device)
+        elif func in _ELEMENTWISE_LOSSES: terms = torch.full((), float(args[1].numel()), device=args[1].device)
         else: return result
-        self.found.append((result, terms if kwargs['reduction'] == 'mean' else None))
+        self.losses.append((result, terms if kwargs['reduction'] == 'mean' else None))
+        self.values += args[0].numel()
         return result
 
     def join(self, losses:list[Tensor]) -> Tensor:
-        terms = [n for loss in losses for known, n in self.found if known is loss]
+        terms = [n for loss in losses for known, n in self.losses if known is loss and not loss._version]
         if len(terms) != len(losses): raise ValueError("a number among them is not the result of one of torch's loss functions")
         if terms[0] is None: return torch.stack(losses).sum()
         counts = torch.stack(terms)  # type: ignore[arg-type]
@@ -74,55 +80,90 @@ def in_pieces(
         if out_of_memory(error): raise
         raise Unsuitable(Block(model), f'the outputs cannot be joined: {error}') from None
 
-# %% ../../nbs/api/budget/05_pieces.ipynb #3f72e613
+# %% ../../nbs/api/budget/05_pieces.ipynb #3d5e7084
 def _is_close(a:Tensor, b:Tensor, tolerance:float) -> bool:
     a, b = (t.as_subclass(Tensor).float().nan_to_num(0, 0, 0) for t in (a, b))
     return a.shape == b.shape and bool((a - b).norm() <= tolerance*b.norm())
 
+class _Samples(TorchFunctionMode):
+    "Keeps 256 scattered values of each call's result"
+    def __init__(self, device:torch.device):
+        self.device, self.calls, self.rows = device, list[tuple](), list[Tensor]()
+        self.places = torch.arange(256, device=device)*2654435761  # A prime
+
+    def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = name_of(func)
+        if isinstance(result, Tensor) and is_ordinary(result) and 'empty' not in name and not name.startswith('.'): unseen(self._note, name, result)
+        return result
+
+    def _note(self, name:str, t:Tensor) -> None:
+        if not (floats(t) and t.numel() > 1 and t.device == self.device): return
+        self.calls.append((name, t.shape))
+        self.rows.append(t.take(self.places % t.numel()).float().nan_to_num())
+
+    def agree_in_half(self, other:'_Samples') -> bool:
+        "If the two runs made other calls, as a mixture of experts does, nothing can be told."
+        if self.calls != other.calls or not self.calls: return True
+        return bool((torch.stack(self.rows) == torch.stack(other.rows)).float().mean(1).min() > .3)
+
 class _Test:
-    "Runs `model` on some of the items in `arguments`, and leaves no trace"
+    "Runs `model` on some of the items in `arguments`, and puts its state back"
     def __init__(self, model:nn.Module, forward:Callable, arguments:tuple, device:torch.device):
         self.model, self.forward, self.arguments, self.device = model, forward, arguments, device
         self.state = Recomputed(Block(model), device)
         self.draws = False  # Has the latest run drawn random numbers?
 
-    def run(self, items:list[int], pieces:int=1) -> Any:
-        size = count_items(self.arguments)
-        args, kwargs = _pick(self.arguments, size, items)
+    def run(self, items:list[int], watcher:TorchFunctionMode, pieces:int=1) -> Any:
+        args, kwargs = _pick(self.arguments, count_items(self.arguments), items)
         with Undo() as undo, torch.no_grad():
-            before, rng = self.state.save(()), rng_state(self.device)
+            before, rng, summary = self.state.save(()), rng_state(self.device), self._summary()
             undo.append(before.restore)
-            versions = [t._version for t in before.tensors]
-            output = self.forward(*args, **kwargs) if pieces == 1 else in_pieces(self.model, self.forward, (args, kwargs), pieces, _call)
+            with watcher: output = self.forward(*args, **kwargs) if pieces == 1 else in_pieces(self.model, self.forward, (args, kwargs), pieces, _call)
             self.draws = not all(map(torch.equal, rng, rng_state(self.device)))
-            after = self.state.rollback.save_references().tensors
-            if [*map(id, after)] != [*map(id, before.tensors)] or versions != [t._version for t in after]: self.refuse('the model keeps state, as BatchNorm does')
+            if self._summary() != summary or not all(a.equal(b) for a, b in before.copies): self.refuse('the model keeps state, as BatchNorm does')
         return output
+
+    def _summary(self) -> tuple:
+        rollback = self.state.rollback
+        return [(id(t), t._version) for t in rollback.save_references().tensors], rollback.plain_values()
 
     def refuse(self, why:str) -> None: raise Unsuitable(Block(self.model), why)
 
-    def require_no_mixing(self, first:list[int], last:list[int]) -> None:
-        def halves(items:list[int], half:int) -> list[Tensor]:
-            tensors = [t.scores.hidden if is_deferred(t) else t for t in tensors_in(self.run(items), objects=True)]
-            return [t.tensor_split(2)[half].clone() for t in tensors if t.ndim]
-        for half, twice in enumerate([first + first, last + last]):
-            pairs = zip(halves(first + last, half), halves(twice, half), strict=True)
-            if not all(_is_close(a, b, 2e-4) for a, b in pairs): self.refuse("one item's output depends on the others")
+    def _halves(self, items:list[int]) -> tuple[list[tuple], _Samples]:
+        "For each output, the part of each of the two `items`"
+        samples = _Samples(self.device)
+        outputs = [t.scores.hidden if is_deferred(t) else t for t in tensors_in(self.run(items, samples), objects=True)]
+        return [t.tensor_split(2) for t in outputs if t.ndim], samples
+
+    def require_no_mixing(self, items:list[int]) -> None:
+        outputs, samples = self._halves(items)
+        for place, item in enumerate(items):
+            other_outputs, other_samples = self._halves([item, item])
+            has_stayed = all(_is_close(a[place], b[place], 2e-4) for a, b in zip(outputs, other_outputs, strict=True))
+            if not (has_stayed and samples.agree_in_half(other_samples)): self.refuse("one item's output depends on the others")
+
+    def _outline(self, items:list[int], pieces:int) -> tuple[tuple, list[Tensor]]:
+        "The structure of the output with the size of the model's own losses, and some of the output's values"
+        losses = _Losses()
+        output = self.run(items, losses, pieces)
+        return (repr(map_tensors(lambda t: t.shape, output)), losses.values), [excerpt(t, 8) for t in tensors_in(output, objects=True)]
 
     def require_the_same_in_pieces(self, items:list[int]) -> None:
+        (outline, values), (whole_outline, whole_values) = self._outline(items, pieces=2), self._outline(items, pieces=1)
+        is_same = outline == whole_outline and (self.draws or all(_is_close(a, b, .02) for a, b in zip(values, whole_values, strict=True)))
+        if not is_same: self.refuse('the model gives another result in pieces')
+        if not (self.draws and self.model.training): return
         with Undo() as undo:
             for m in self.model.modules(): undo.shadow(m, training=False)
-            outputs = self.run(items, pieces=2), self.run(items)
-        ours, theirs = (repr(map_tensors(lambda t: t.shape, output)) for output in outputs)
-        pairs = zip(*([excerpt(t, 8) for t in tensors_in(output, objects=True)] for output in outputs), strict=True)
-        if ours != theirs or not (self.draws or all(_is_close(a, b, .02) for a, b in pairs)): self.refuse('the model gives another result in pieces')
+            self.require_the_same_in_pieces(items)
 
 def _call(forward:Callable, args:tuple, kwargs:dict) -> Any: return forward(*args, **kwargs)
 
 def fewest_items(model:nn.Module, forward:Callable, arguments:tuple, device:torch.device) -> int:
     "The fewest items that a piece may have: one, or two for a model that squeezes a batch of one. It raises `Unsuitable` if there can be no pieces."
     test, size = _Test(model, forward, arguments, device), count_items(arguments)
-    _as_unsuitable(model, partial(test.require_no_mixing, [0], [size - 1]))
+    _as_unsuitable(model, partial(test.require_no_mixing, [0, size - 1]))
     try: _as_unsuitable(model, partial(test.require_the_same_in_pieces, [0, size - 1]))
     except Unsuitable:
         if size < 4: raise

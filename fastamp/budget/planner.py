@@ -47,7 +47,8 @@ class Sizes(NamedTuple):
 # %% ../../nbs/api/budget/06_planner.ipynb #8d5fb42d
 def estimate(sizes:Sizes, plan:Plan) -> float:
     "The peak of a step, in bytes"
-    is_compact, share = 'weights' in plan.parts, .55 if 'activations' in plan.parts else 1
+    is_compact = 'weights' in plan.parts
+    share = .55 if 'activations' in plan.parts else 1  # Not all of them can be held in 8 bits.
     recomputed, kept = sizes.blocks[:plan.blocks], [sizes.rest, *sizes.blocks[plan.blocks:]]
     inputs = sum(block.inputs for block in recomputed)
     gradients = sizes.gradients[is_compact]
@@ -88,15 +89,16 @@ def choose(
 ) -> Plan|None:
     "The fastest plan that was measured to fit. Each measurement corrects the estimates for the next."
     too_large, fits, correction = 0, len(plans), 1.
-    for left in reversed(range(tries)):
+    for attempt in range(1, tries + 1):
         untried = range(too_large + 1, fits)
         hopeful = [i for i in untried if correction*estimate(sizes, plans[i]) <= budget]
-        if fits == len(plans) and not (hopeful and left): hopeful = [*untried[-1:]]
+        is_last_hope = fits == len(plans) and (attempt == tries or not hopeful)
+        if is_last_hope: hopeful = [*untried[-1:]]
         if not hopeful: break
         i = hopeful[0]
         peak, expected = measure(plans[i]), estimate(sizes, plans[i])
         if peak <= budget: fits, correction = i, peak/expected
-        else: too_large, correction = i, max(correction, budget/expected)*1.03**(tries - left)**2
+        else: too_large, correction = i, max(correction, budget/expected)*(1 + .04*attempt**2)  # How far over is unknown, so each miss aims lower.
     return plans[fits] if fits < len(plans) else None
 
 # %% ../../nbs/api/budget/06_planner.ipynb #91140506

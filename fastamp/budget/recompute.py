@@ -6,7 +6,7 @@
 __all__ = ['Unsuitable', 'Recomputed']
 
 # %% ../../nbs/api/budget/04_recompute.ipynb #154a63b8
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 from typing import Any
 import torch
@@ -16,10 +16,10 @@ from .blocks import Block
 from .logits import Deferring
 from ..lean.saver import hooks_on_top
 from ..lean.uses import unseen
-from ..utils.rollback import Rollback, Saved
-from ..utils.snapshot import holds_state, rng_restorers
+from ..utils.rollback import Rollback, Saved, is_small
+from ..utils.snapshot import rng_restorers
 from ..utils.undo import Undo
-from ..utils.writes import is_ordinary
+from ..utils.writes import WriteCount, is_ordinary
 
 # %% ../../nbs/api/budget/04_recompute.ipynb #1cbe51ca
 class Unsuitable(Exception):
@@ -28,25 +28,17 @@ class Unsuitable(Exception):
         super().__init__(why)
         self.block = block
 
-def _write_counter(t:Tensor) -> Tensor:
-    "A tensor that shares the count of writes with `t`, and does not hold its memory"
-    counter = t.detach()
-    counter.data = t.new_empty(0)
-    return counter
-
-def _is_small(t:Tensor) -> bool: return holds_state(t) and t.numel() <= 2**14
-
 class Recomputed:
     "Makes the calls of one `block` under a checkpoint"
     def __init__(self, block:Block, device:torch.device):
         self.block, self.device, self.rollback = block, device, Rollback()
         self.rollback.plan(block.modules())
-        self.counters: list[tuple[Tensor, int]] = []  # For each tensor that a second pass will read, its count of writes at the first
+        self.counters: list[WriteCount] = []  # For the tensors that a second pass will read
 
     def save(self, arguments:Any) -> Saved:
         "The state of the block, of its `arguments`, and of the random generators"
         saved = self.rollback.save_references(arguments)
-        saved.copy([*filter(_is_small, saved.tensors)])
+        saved.copy([*filter(is_small, saved.tensors)])
         saved.steps += rng_restorers(self.device, only_torch=not self.rollback.custom)
         return saved
 
@@ -64,17 +56,19 @@ class Recomputed:
         undo.append(others.clear)  # A cache among them holds the graph, which holds them. Python's collector cannot see that cycle.
         before = unseen(self.save, others)
         undo += [before.steps.clear, before.tensors.clear, self.counters.clear]
-        unseen(self._count_writes, [*inputs.values(), *(t for t in before.tensors if not _is_small(t))])
+        unseen(self._count_writes, [*inputs.values(), *(t for t in before.tensors if not is_small(t))])
         passes = _Passes(self, partial(_call_named, forward, len(args), [*inputs], others), others, before, deferring)
         return checkpoint(passes.run, *inputs.values(), use_reentrant=False, preserve_rng_state=False)
 
     def _count_writes(self, tensors:list[Tensor]) -> None:
         dense = [t for t in tensors if t.layout is torch.strided and not (t.is_nested or t.is_inference()) and is_ordinary(t)]
-        self.counters += [(_write_counter(t), t._version) for t in dense]
+        self.counters += map(WriteCount, dense)
 
-    def require_no_writes(self) -> None:
-        "Call this when the forward pass is over"
-        if any(counter._version != version for counter, version in self.counters): raise Unsuitable(self.block, 'it writes to its input or to a large buffer')
+    def require_no_writes(self, written:Set[Tensor]=frozenset()) -> None:
+        "Call this when the forward pass is over, with what it is known to have `written` to. A write through `.data` shows only there."
+        own = (t for m in self.block.modules() for t in (*m._parameters.values(), *m._buffers.values(), *vars(m).values()) if isinstance(t, Tensor))
+        if any(counter.has_grown() for counter in self.counters) or written and not written.isdisjoint(own):
+            raise Unsuitable(self.block, 'the model writes to its input, a weight or a large buffer')
 
 def _call_named(forward:Callable, n_args:int, names:list, others:dict, *inputs:Tensor) -> Any:
     named = others | dict(zip(names, inputs))

@@ -16,9 +16,11 @@ from ..lean.uses import unseen
 
 # %% ../../nbs/api/budget/01_scores.ipynb #ef0bec45
 class Head:
-    "The weight of a last layer, which computes in `dtype`, and in up to that many `tiles`"
+    "The values of a last layer's weight. It computes in `dtype`, and in up to that many `tiles`."
     def __init__(self, weight:Tensor, dtype:torch.dtype, tiles:int=16):
         self.weight, self.dtype = weight, dtype
+        self.is_pinned = False
+        self.is_in_a_graph = False  # Has a result been computed from it in tiles, to be differentiated?
         self.width = 64*math.ceil(len(weight)/tiles/64)  # Classes in a tile. A GPU's matrix units like multiples of 64.
 
     def matrix(self) -> Tensor:
@@ -29,7 +31,7 @@ class Head:
 
     def pin(self) -> None:
         "Keep the present values, since the weight is about to change"
-        if self.weight.requires_grad: self.weight = self.matrix().to(self.dtype, copy=True)
+        if self.weight.requires_grad: self.weight, self.is_pinned = self.matrix().to(self.dtype, copy=True), True
 
 def _no_autocast(t:Tensor) -> Any: return torch.autocast(t.device.type, enabled=False)
 
@@ -38,15 +40,18 @@ class Scores(NamedTuple):
     "All that it takes to compute some logits"
     hidden: Tensor  # The features come last.
     head: Head
+    weight: Tensor|None  # What gets the head's gradient. It is `None` for logits that are detached.
     bias: Tensor|None
     axis: int  # Of the classes, in the logits
     steps: tuple[Callable, ...] = ()  # What has been done to each value since, such as a cast or a scaling
-    is_log_softmax: bool = False  # And has that come last?
+    is_log_softmax: bool = False  # Has a `log_softmax` followed the steps?
     terms: tuple[Tensor, ...] = ()  # The tensors that `bias` is the sum of
     cls: type[Tensor] = Tensor  # Of the logits, such as fastai's `TensorText`
 
     @property
     def classes(self) -> int: return self.head.weight.shape[0]
+
+    def detached(self) -> 'Scores': return self._replace(hidden=self.hidden.detach(), weight=None, bias=None if self.bias is None else self.bias.detach())
 
     def finish(self, raw:Tensor) -> Tensor:
         for step in self.steps: raw = step(raw)
@@ -97,7 +102,7 @@ def _log_sum(logits:Tensor) -> Tensor:
 class _Statistics(torch.autograd.Function):
     "For each row of `hidden`, in fp32: the log of the summed exponentials, the target's score, and with `class_weights` the weighted sum of the scores"
     @staticmethod
-    def forward(ctx:Any, hidden:Tensor, weight:Tensor, bias:Tensor|None, scores:Scores, target:Tensor, class_weights:Tensor|None) -> tuple:
+    def forward(ctx:Any, hidden:Tensor, weight:Tensor|None, bias:Tensor|None, scores:Scores, target:Tensor, class_weights:Tensor|None) -> tuple:
         picked, total = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
         targets, log_sums = _Targets(target, scores), []
         with _no_autocast(hidden):
@@ -110,7 +115,7 @@ class _Statistics(torch.autograd.Function):
         log_sum = torch.stack(log_sums).logsumexp(0)
         ctx.save_for_backward(hidden, bias, log_sum)
         ctx.scores = scores._replace(hidden=None, bias=None, axis=1, is_log_softmax=False)  # type: ignore[arg-type]
-        ctx.weight, ctx.target, ctx.class_weights = weight, target, class_weights
+        ctx.target, ctx.class_weights = target, class_weights
         return log_sum, picked, total
 
     @staticmethod
@@ -123,15 +128,15 @@ class _Statistics(torch.autograd.Function):
 
 def _whole_gradients(ctx:Any, scores:Scores, grads:tuple) -> list:
     "For `create_graph`, whose graph would hold every tile anyway"
-    logits = scores.dense(ctx.weight).float()
+    logits = scores.dense(scores.weight).float()
     results = [logits.logsumexp(1), logits.gather(1, ctx.target[:, None])[:, 0]]
     if ctx.class_weights is not None: results.append(logits @ ctx.class_weights)
-    return gradients_of(results, (scores.hidden, ctx.weight, scores.bias), grads[:len(results)], ctx.needs_input_grad)
+    return gradients_of(results, (scores.hidden, scores.weight, scores.bias), grads[:len(results)], ctx.needs_input_grad)
 
 def _tiled_gradients(ctx:Any, scores:Scores, log_sum:Tensor, of_log_sum:Tensor, of_picked:Tensor, of_total:Tensor) -> list:
     hidden, wanted, targets = scores.hidden, ctx.needs_input_grad, _Targets(ctx.target, scores)
     of_hidden = torch.zeros_like(hidden, dtype=torch.float32) if wanted[0] else None
-    of_weight = unseen(torch.empty_like, ctx.weight) if wanted[1] else None
+    of_weight = unseen(torch.empty_like, scores.weight) if wanted[1] else None
     of_bias = torch.empty_like(scores.bias) if wanted[2] else None  # type: ignore[arg-type]
     for part, weights, raw in scores.tiles():
         with torch.enable_grad(): logits = scores.finish(raw.requires_grad_()).float()
@@ -147,7 +152,7 @@ def _tiled_gradients(ctx:Any, scores:Scores, log_sum:Tensor, of_log_sum:Tensor, 
 
 # %% ../../nbs/api/budget/01_scores.ipynb #5e2322ba
 class Statistics(NamedTuple):
-    "One number for each place in some logits, less their classes"
+    "Each has one number for each token"
     log_sum: Tensor
     picked: Tensor
     total: Tensor  # It is zero without `class_weights`.
@@ -157,7 +162,8 @@ def statistics(scores:Scores, target:Tensor|None=None, class_weights:Tensor|None
     target = torch.zeros(shape, dtype=torch.long, device=device) if target is None else target
     target = torch.arange(scores.classes, device=device).index_select(0, target.flatten())  # One that is no class fails here, as it would in torch.
     rows = scores.hidden.reshape(-1, scores.hidden.shape[-1])
-    log_sum, picked, total = (t.view(shape) for t in _Statistics.apply(rows, scores.head.weight, scores.bias, scores, target, class_weights))
+    log_sum, picked, total = (t.view(shape) for t in _Statistics.apply(rows, scores.weight, scores.bias, scores, target, class_weights))
+    scores.head.is_in_a_graph |= log_sum.requires_grad
     if not scores.is_log_softmax: return Statistics(log_sum, picked, total)
     return Statistics(log_sum*0, picked - log_sum, total if class_weights is None else total - class_weights.sum()*log_sum)
 

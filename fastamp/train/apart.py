@@ -37,6 +37,8 @@ def _skip_what_was_sent(fit:Fit, undo:Undo) -> None:
     if sent.gradients: undo.shadow(ddp, forward=ddp.module)  # DDP is still in the middle of the first backward pass.
     elif sent.buffers: ddp.require_forward_param_sync = False  # Each forward pass sets it anew.
 
+def _unsent(fit:Fit) -> list[Tensor]: return [p for p in _ddp(fit).parameters() if p.requires_grad and p not in fit.batch.exchanges.gradients]
+
 def _finish_backward(fit:Fit) -> None:
     loss = fit.learn.loss_grad
     loss.backward(inputs=[p for p in graph_leaves(graph_nodes(loss)) if p not in fit.batch.exchanges.gradients])
@@ -52,27 +54,32 @@ def run_again_alone(
     if fit.scaler.is_enabled() and fit.reached_weights(): return False  # The search for a scale needs whole passes.
     _skip_what_was_sent(fit, undo)
     if fit.batch.exchanges.gradients: undo.shadow(fit.learn, _backward=partial(_finish_backward, fit))
-    return True
+    return bool(_unsent(fit))
 
 # %% ../../nbs/api/train/19_apart.ipynb #7b03e315
 def _zero_loss(weights:list[Tensor], *args:Any, **kwargs:Any) -> Tensor:
     return torch.stack([unseen(Tensor.sum, p).float() for p in weights]).sum()*0
 
+def _pass_with_zeros(fit:Fit, undo:Undo) -> None:
+    "Go through DDP's forward and backward passes with no model"
+    batch, ddp = fit.batch, _ddp(fit)
+    _skip_what_was_sent(fit, undo)
+    intercept(undo, ddp.module, partial(_zero_loss, _unsent(fit) or [torch.zeros((), requires_grad=True)]))
+    loss = ddp(torch.zeros((), device=fit.policy.device))
+    if batch.is_due and not batch.exchanges.end_of_forward: fit.checker.ranks(batch.training).any(True)
+    if not batch.training: return
+    batch.phase = Phase.BACKWARD
+    loss.backward()
+
 def tell_the_others(fit:Fit, error:BaseException) -> None:
     "Make the exchanges that a batch owes which has failed for good, so that every rank raises"
     batch, sent = fit.batch, fit.batch.exchanges
     is_known = isinstance(error, (RankFailed, torch.distributed.DistError)) or batch.all_ranks_stopped
-    if is_known or sent.all or not Phase.FORWARD <= batch.phase <= Phase.BACKWARD or not has_company(fit) or _syncs_statistics(fit): return
-    ddp, ranks = _ddp(fit), fit.checker.ranks(batch.training)
+    if batch.phase is Phase.WAITING: batch.training = fit.learn.training
+    if is_known or sent.all or batch.phase > Phase.GRADIENTS or not has_company(fit) or _syncs_statistics(fit): return
+    ranks = fit.checker.ranks(batch.training)
     with suppress(RankFailed), Undo() as undo:
         fit.checker.decide(batch, fit.policy)
         undo.set(ranks, 'failure', error)
-        _skip_what_was_sent(fit, undo)
-        weights = [p for p in ddp.parameters() if p.requires_grad and p not in sent.gradients]
-        intercept(undo, ddp.module, partial(_zero_loss, weights or [torch.zeros((), requires_grad=True)]))
-        loss = ddp(torch.zeros((), device=fit.policy.device))
-        if batch.is_due and not sent.end_of_forward: ranks.any(True)
-        if batch.training:
-            batch.phase = Phase.BACKWARD
-            loss.backward()
-        ranks.mean(loss.detach()[None])
+        if batch.phase < Phase.GRADIENTS: _pass_with_zeros(fit, undo)
+        ranks.mean(torch.zeros(1, device=fit.policy.device))

@@ -96,7 +96,7 @@ class Batch:
         self.start(training=False, phase=Phase.WAITING)
 
     def start(self, training:bool, phase:Phase=Phase.FORWARD) -> None:
-        "Begin an attempt. A batch gets another after a repair, or a change of layout."
+        "Begin an attempt. A batch gets another after a repair, a change of layout, or a lack of memory."
         self.training, self.phase = training, phase
         self.outcome: Outcome|None = None
         self.failed = False  # Has an error or an interrupt ended the attempt, before its step or after it?

@@ -103,7 +103,7 @@ class Fit:
         self.checker.plan(self.ranks, training, opaque)
         self.policy, self.spared = self.repairs.policy(), self.repairs.spared()
         self.rollback.plan(state_owners(learn), loss_shapers(learn), is_opaque=opaque)
-        self.room.plan(self.policy.device)
+        self.room.look_at_model(self.policy.device)
         self._plan_scaler()
         if training: self._plan_weights()
         self.is_described = False  # Has a step under this plan been described for the report?

@@ -16,7 +16,7 @@ from fastai.callback.core import CancelBatchException, CancelStepException
 from fastai.learner import Learner
 from fastai.torch_core import find_bs
 from fastcore.basics import noop
-from ..budget.logits import Logits, excerpt
+from ..budget.logits import Logits, NeedsWholeLogits, excerpt
 from ..budget.recompute import Unsuitable
 from ..cast.policy import may_use_bce
 from ..check.recording import Recording
@@ -178,7 +178,7 @@ class BatchGuard(Plugin):
         with batch.through_step, batch.through_loss, batch.through_tape:
             fit.lean.take_back()  # A later callback has had `before_batch` too.
             if batch.training: _prepare_step(fit)
-            if isinstance(vars(learn).get('pred'), Logits): learn.pred = None  # The last batch's hold a copy of their weight.
+            if isinstance(vars(learn).get('pred'), Logits): learn.pred = None  # Those of the last batch hold a copy of the head's weight.
             fit.checker.decide(batch, fit.policy)
             fit.room.start(batch)
             fit.checker.start(batch, fit.policy)
@@ -355,7 +355,7 @@ def _end_forward(fit:Fit) -> None:
     is_recording = recording is not None and not recording.has_ended
     loss = _whole_loss(learn) if is_recording and len(learn.yb) else None
     batch.through_tape.close()
-    fit.room.means.end_forward()
+    fit.room.means.end_forward(batch.saved.written)
     if not (recording and is_recording): return
     recording.end_forward(learn.pred, loss, learn.yb)
     if batch.stops_before_backward: raise _Stop()
@@ -398,9 +398,9 @@ def _free_attempt(learn:Learner, error:BaseException) -> None:
 
 def _make_room(fit:Fit, error:BaseException, undo:Undo) -> bool:
     "If the batch has run out of memory, or its plan does not suit the model, give it another plan. Returns whether it got one."
-    batch, is_unsuitable = fit.batch, isinstance(error, Unsuitable)
+    batch, is_unsuitable = fit.batch, isinstance(error, (Unsuitable, NeedsWholeLogits))
     if not (is_unsuitable or out_of_memory(error)) or isinstance(error, RankFailed) or batch.phase > Phase.BACKWARD: return False
-    if isinstance(error, Unsuitable): fit.room.means.rule_out(error)
+    if is_unsuitable: fit.room.means.rule_out(error)  # type: ignore[arg-type]
     if not (batch.can_run_again() and run_again_alone(fit, undo, all_do=is_unsuitable)): return False
     if not (is_unsuitable or fit.room.try_smaller(batch)): return False
     batch.undo_writes()
@@ -422,14 +422,14 @@ def _give_up(fit:Fit, error:Exception) -> BaseException|None:
     return explained and explained.with_traceback(error.__traceback__)
 
 def _hear_of_failures(fit:Fit) -> None:
-    "Where no other average is sure to come first, take part in the one by which a rank says that it has failed"
+    "Raise if the batch has failed on another rank. That rank says so in an average, so one must be the next exchange."
     if has_company(fit): fit.checker.ranks(fit.batch.training).mean(torch.zeros(1, device=fit.policy.device))
 
 def _remove_cause(fit:Fit, error:BaseException, rerun:Rerun) -> bool:
     "Leave channels-last, give up compact weights, stop recording or repair the model, if that is why the batch raised `error`. Returns whether any was done."
     batch, recording, layout = fit.batch, fit.batch.recording, layout_of(fit.learn)
     if batch.phase is Phase.STEP: return False  # A step that was half taken cannot be taken again.
-    if not isinstance(error, Exception) or _is_cancel(error) or isinstance(error, (RankFailed, Unsuitable)): return False
+    if not isinstance(error, Exception) or _is_cancel(error) or isinstance(error, (RankFailed, Unsuitable, NeedsWholeLogits)): return False
     ranks = fit.checker.ranks(batch.training)
     if ranks.size > 1 and out_of_memory(error): return False
     if recording and batch.phase < Phase.APPROVED: recording.tape.take_back_writes()

@@ -143,8 +143,9 @@ def nothing_fits(room:float, parts:Mapping[str, float], means:str, why_no_pieces
     return f"The batch runs out of memory{tried}. Between steps it takes {shares(parts)}.{rest}{_no_pieces(why_no_pieces)}{advice} {_USE_LESS}"
 
 def budget_too_small(budget:float, least:float, parts:Mapping[str, float], means:str, why_no_pieces:str) -> str:
+    enough = 1.02*least  # A fit holds a few small things that a dry run does not.
     if least == math.inf: need = f"Even with {means}, a step runs out of the device's memory. It takes {shares(parts)}, and more for the activations."
-    else: need = f"The least that would do is {math.ceil(10.2*least/2**20)/10} MiB, with {means}: {shares(parts)}."
+    else: need = f"The least that would do is {math.ceil(10*enough/2**20)/10} MiB, with {means}: {shares(parts)}."
     return f"Training does not fit in {in_units(budget)}. {need}{_no_pieces(why_no_pieces)} No step was taken. {_USE_LESS}"
 
 def model_too_large(size:float) -> str:

@@ -111,4 +111,4 @@ class Meter:
             else:
                 step()
                 passing = ceilings[0].highest - before.own
-        return None if ceilings[0].was_hit else before._replace(passing=passing)  # The loss scaler would have made do with less.
+        return None if ceilings[0].was_hit else before._replace(passing=passing)  # The loss scaler catches such an error, and then keeps no graph.

@@ -44,17 +44,16 @@ class Room:
         self.known_to_fit: list[Load] = []  # Of batches that have run under the ceiling
         self.in_training = Plan()  # As much of the fit's plan as the latest training batch could have
 
-    def plan(self, device:torch.device) -> None:
-        "Look at the model anew"
+    def look_at_model(self, device:torch.device) -> None:
         model = self.learn.model
         if self.means is None or (self.means.device, self.means.modules) != (device, [*model.modules()]): self.means = Means(model, device)
         self.known_to_fit.clear()
 
     @property
-    def found(self) -> Budget: return state_of(self.learn).data['budget'] if self.options.max_memory else {}
+    def budget(self) -> Budget: return state_of(self.learn).data['budget'] if self.options.max_memory else {}
 
     @property
-    def shortages(self) -> list[Shortage]: return self.found.get('shortages', self.own_shortages)
+    def shortages(self) -> list[Shortage]: return self.budget.get('shortages', self.own_shortages)
 
     # An attempt
 
@@ -71,15 +70,16 @@ class Room:
         if batch.training: self.in_training = self.options.plan.in_common_with(batch.plan)
 
     def _applies(self, shortage:Shortage, batch:Batch) -> bool:
-        return shortage['training'] == batch.training and shortage['checked'] <= bool(batch.is_due) and shortage['size'] <= count_values(batch.inputs)
+        if shortage['checked'] and not batch.is_due: return False
+        return shortage['training'] == batch.training and shortage['size'] <= count_values(batch.inputs)
 
     def _watch(self, batch:Batch) -> None:
         "Put the batch under a ceiling, unless it is sure to keep within the limit"
-        limit, found, device = self.options.limit, self.found, self.means.device
+        limit, budget, device = self.options.limit, self.budget, self.means.device
         if limit == math.inf or is_measuring(self.learn): return
         values = count_values(batch.inputs)
-        growth = max(values/found['size'], 1) if found else math.inf
-        if 4*growth**2*found.get('peak', 1) < limit: return  # Attention grows with the square, and a check holds tensors in fp32.
+        growth = max(values/budget['size'], 1) if budget else math.inf
+        if 4*growth**2*budget.get('peak', 1) < limit: return  # Attention grows with the square, and a check holds tensors in fp32.
         load = Load(batch.training, values, values/max(count_items(batch.inputs), 1), allocated_bytes(device))
         if not batch.is_due and any(map(load.is_within, self.known_to_fit)): return
         ceiling = Ceiling(device, limit, chain(*lasting_tensors(self.learn), tensors_in(batch.inputs)))
@@ -126,7 +126,7 @@ class Room:
     def describe(self, lean:tuple[str, ...]) -> RanInMemory:
         "For the report, when these parts of `lean` have run"
         plan, larger = self.in_training, Plan()
-        shortages = [s for s in self.shortages if not (s['checked'] and s['size'] <= self.found.get('size', 0))]  # Those only needed room for the check.
+        shortages = [s for s in self.shortages if not (s['checked'] and s['size'] <= self.budget.get('size', 0))]  # Those only needed room for the check.
         for shortage in shortages: larger = larger.with_all_of(as_plan(shortage['plan']))
-        return RanInMemory(plan=self.in_words(plan._replace(parts=plan.parts & {'logits'} | {*lean})), budget=self.found.get('budget'),
-                           larger_batches=self.in_words(larger) if shortages else None, peak=self.found.get('peak'), parts=self.found.get('parts', {}))
+        return RanInMemory(plan=self.in_words(plan._replace(parts=plan.parts & {'logits'} | {*lean})), budget=self.budget.get('budget'),
+                           larger_batches=self.in_words(larger) if shortages else None, peak=self.budget.get('peak'), parts=self.budget.get('parts', {}))

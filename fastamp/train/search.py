@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib, to_device
 from ..budget.planner import Plan, Sizes, choose, worth_trying
+from ..budget.recompute import Unsuitable
 from ..budget.sizes import Tally
 from ..lean.memory import compact_bytes
 from ..lean.saver import is_large
@@ -47,7 +48,7 @@ def _lasting_sizes(learn:Learner, others:float, ranks:Ranks) -> dict:
     weights = sum(p.nbytes for p in params), sum(compact_bytes(p, can_split) for p in params)
     buckets = gradients if ranks.size > 1 else (0, 0)  # DDP's copy of the gradients
     return dict(weights=tuple(others + own + bucket for own, bucket in zip(weights, buckets)), gradients=gradients,
-                optimizer=(4*moments*count, moments*(4*count - 2.94*large)))
+                optimizer=(4*moments*count, moments*(4*(count - large) + 1.0625*large)))  # A byte each, and four for each block of 64
 
 class Search:
     "Finds a plan for `learn` under its callback `precision`. Once `undo` closes, that has left no trace."
@@ -62,8 +63,9 @@ class Search:
         del seen
         gc.collect()
         self.at_rest = held(learn, device)  # The ordinary model, as fastai puts it on the device before a fit
-        self.budget = .97*(allocated_bytes(device) + available_bytes(device)) if precision.max_memory == 'auto' else precision.max_memory
-        self.found: dict[Plan, Footprint] = {}
+        self.budget = precision.max_memory
+        if self.budget == 'auto': self.budget = .97*(allocated_bytes(device) + available_bytes(device))  # The allocator cannot use every byte.
+        self.footprints: dict[Plan, Footprint] = {}
         self.blocks, self.why_no_pieces = 0, ''
 
     def _play(self, plan:Plan, work:Any) -> Any:
@@ -75,7 +77,7 @@ class Search:
         return Budget(conditions='', budget=self.budget, plan=stored(plan), peak=peak, parts=self._shares(plan), size=size,
                       is_only_size=self.is_only_size, shortages=[])
 
-    def _shares(self, plan:Plan) -> dict[str, float]: return max(self.found.get(plan, self.at_rest), self.at_rest, key=sum).by_name()
+    def _shares(self, plan:Plan) -> dict[str, float]: return max(self.footprints.get(plan, self.at_rest), self.at_rest, key=sum).by_name()
 
     def peak(self, plan:Plan, limit:float|None=None) -> float:
         "The most that a fit under `plan` holds, or infinity if that passes `limit`, which is by default the budget"
@@ -87,8 +89,9 @@ class Search:
             return found and found._replace(gradients=found.gradients + buckets, others=max(found.others, batch))
         found = self._play(plan, measure)
         if found is None: return math.inf
-        self.found[plan] = found
-        between_epochs = sum(found) - found.passing + batch + max(self.meter.gradient_bytes - found.gradients, 0)  # The gradients are zeros then.
+        self.footprints[plan] = found
+        zeros = max(self.meter.gradient_bytes - found.gradients, 0)  # The gradients are back when an epoch ends, and the next batch comes.
+        between_epochs = sum(found) - found.passing + zeros + batch
         return max(sum(found), between_epochs, sum(self.at_rest))
 
     def sizes(self, limit:float) -> Sizes|None:
@@ -108,7 +111,10 @@ class Search:
         means = fit.room.means
         fit.batch.through_tape.close()
         fit.batch.recording = None
-        pieces = means.most_pieces(learn.xb)*scale
+        try: pieces = means.most_pieces(learn.xb)*scale
+        except Unsuitable as error:
+            means.rule_out(error)
+            pieces = 1
         if means.deferring: means.deferring.values = 0
         tally = Tally(learn.model, means.blocks())
         def forward() -> None:
@@ -124,7 +130,9 @@ class Search:
     def run(self) -> tuple[Plan, float]:
         "The plan and its peak. It raises if there is none."
         peaks: dict[Plan, float] = {}
-        def measure(plan:Plan) -> float: return peaks.setdefault(plan, self.peak(plan))
+        def measure(plan:Plan) -> float:
+            peaks[plan] = self.peak(plan)
+            return peaks[plan]
         if measure(self.asked) <= self.budget: return self.asked, peaks[self.asked]
         sizes = self.sizes(self.budget) or self.sizes(math.inf)
         if sizes is None: raise self._error(self.asked, math.inf)

@@ -22,7 +22,7 @@ from .writes import storage_id
 # %% ../../nbs/api/utils/16_ceiling.ipynb #8e2da701
 @cache
 def _allocates(func:Any) -> bool:
-    "Whether it may. One that is made of others, such as `to`, returns a view or a copy."
+    "Whether `func` may allocate its results. One that is made of others, such as `to`, returns a view or a copy."
     if is_foreign(func) or not isinstance(func, torch._ops.OpOverload): return False
     is_composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     return is_composite or any(result.alias_info is None for result in func._schema.returns)
