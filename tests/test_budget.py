@@ -137,7 +137,7 @@ def test_it_searches_again_when_the_job_changes(capsys):
     learn = new(lengths=(32,)).to_bf16(max_memory='5MB', check=False)
     def searches():
         learn.fit(1)
-        return 'To fit in' in capsys.readouterr().out
+        return 'fit in' in capsys.readouterr().out
     assert searches() and not searches()
     learn.model.words.requires_grad_(False)
     assert searches()
@@ -202,7 +202,20 @@ def test_the_model_is_freed():
     assert model() is None
 
 
+def test_a_callback_that_passes_the_budget_gets_a_warning(card):
+    learn = new('cuda', (8,)).to_bf16(max_memory=torch.cuda.memory_allocated() + 6*MiB)
+    with pytest.warns(UserWarning, match='past `max_memory`'): learn.fit(1, cbs=at('after_backward', lambda _: torch.zeros(2*MiB, device='cuda')))
+    assert learn.amp_report().steps == 1
+
+
 # With no option
+
+def test_a_callback_that_holds_the_failed_graph_does_not_keep_its_memory(card):
+    held, learn = [], make(lambda: nn.Sequential(*convolutions(), Halfway()), n=1, shape=(3, 32, 32), device='cuda').to_bf16(check=False)
+    Hungry.times = 1
+    with caught(): learn.fit(1, cbs=at('after_pred', lambda learn: held.append((learn.pred, torch.cuda.memory_allocated()))))
+    assert len(held) == 2 and held[1][1] < 1.1*held[0][1]
+
 
 def room_for(highest, *args, **kwargs): return 1.2*plain_run(partial(new, 'cuda', *args, **kwargs), highest)[1]
 

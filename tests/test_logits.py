@@ -53,7 +53,8 @@ def banned(p, y):
 
 @pytest.mark.parametrize('loss', [banned, lambda p, y: flat(Doubled.apply(p), y), lambda p, y: flat(p, y) + p.std(), lambda p, y: flat(p[..., :1000], y % 1000),
                                   lambda p, y: torch.utils.checkpoint.checkpoint(lambda p: p.sin().mean(), p, use_reentrant=False) + flat(p, y)])
-def test_any_other_use_makes_them_whole(loss, silent): compare(lambda: language(loss=loss, lengths=(16,)), 'bf16', stays_deferred=False)
+def test_any_other_use_makes_them_whole(loss):
+    with pytest.warns(UserWarning, match="no use for 'logits'"): compare(lambda: language(loss=loss, lengths=(16,)), 'bf16', stays_deferred=False)
 
 
 class Reversed(torch.autograd.Function):
@@ -73,8 +74,8 @@ def first_without_gradients(m, h):
 
 @pytest.mark.parametrize('head', [lambda m, h: Reversed.apply(m.head(h)), scaled_in_place, first_without_gradients,
                                   lambda m, h: F.linear(h.detach(), m.head.weight.detach()) + m.head.bias])
-def test_the_graph_is_the_one_that_the_model_built(head, silent):
-    assert_same_step(*(first_gradients(language(lambda: LM(head), (8,)).to_bf16(lean=lean)) for lean in ('logits', False)))
+def test_the_graph_is_the_one_that_the_model_built(head):
+    with caught(): assert_same_step(*(first_gradients(language(lambda: LM(head), (8,)).to_bf16(lean=lean)) for lean in ('logits', False)))
 
 
 def test_detached_logits_stay_so_in_pieces():

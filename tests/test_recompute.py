@@ -129,6 +129,10 @@ class Averages(nn.Linear):
 
 def averaging(size): return nn.Sequential(*(nn.Sequential(Averages(size), nn.Tanh(), nn.Linear(8, n)) for n in (8, 8, 1)))
 
+class MixesSometimes(nn.Linear):
+    def __init__(self, draw): super().__init__(8, 1); self.draw = draw
+    def forward(self, x): return super().forward(x + x.flip(0) if self.training and self.draw() < .01 else x)
+
 def hooked():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
     model[0].register_forward_hook(lambda m, x, y: None)
@@ -136,7 +140,8 @@ def hooked():
 
 @pytest.mark.parametrize('model', [mlp, lambda: nn.Sequential(nn.BatchNorm1d(8, track_running_stats=False), nn.Linear(8, 1)), hooked,
                                    lambda: Mixes(8, 1), lambda: Counts(8, 1), lambda: OwnMean(8, 1), Gated, lambda: ContrastsInTraining(8, 8),
-                                   lambda: AddsToItsLoss(8, 8), lambda: averaging(1), lambda: averaging(4096)])
+                                   lambda: AddsToItsLoss(8, 8), lambda: averaging(1), lambda: averaging(4096),
+                                   lambda: MixesSometimes(random.random), lambda: MixesSometimes(lambda: torch.rand(()))])
 def test_a_model_that_couples_its_items_is_not_split(model):
     def trained(**plan):
         learn = make(model, n=2, loss=lambda p, y: (p - y).square().mean())
@@ -168,6 +173,7 @@ class OwnLoss(nn.Module):
     def __init__(self, kind, config):
         super().__init__()
         self.inner = kind.from_config(config)
+        self.inner(input_ids=(x := torch.ones(1, 2).long()), labels=x, output_hidden_states=True)  # This leaves hooks in the model.
     def forward(self, x, y): return self.inner(input_ids=x, attention_mask=torch.ones_like(x), labels=y)
 
 SMALL = dict(vocab_size=WORDS, hidden_size=32, intermediate_size=64, num_hidden_layers=3, num_attention_heads=2, bos_token_id=0, eos_token_id=0, pad_token_id=0)

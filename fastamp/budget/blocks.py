@@ -15,6 +15,8 @@ from ..cast.fp32 import has_own_forward
 from ..utils.modules import is_layer
 
 # %% ../../nbs/api/budget/03_blocks.ipynb #c3ed7eff
+_HARMLESS_HOOKS = 'torch.nn.utils.', 'transformers.', 'fastamp.'  # They make a weight, as `weight_norm` does, or act only within their model's call.
+
 class Block(NamedTuple):
     "A module, or if it is an `nn.Sequential`, maybe only a `run` of its layers"
     module: nn.Module
@@ -30,7 +32,7 @@ class Block(NamedTuple):
         everywhere = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
         tables = [hooks for m in self.modules() if m is not self.module for hooks in (m._forward_hooks, m._forward_pre_hooks, m._backward_hooks)]
         owners = [str(getattr(hook, '__module__', '')) for hooks in (*everywhere, *tables) for hook in hooks.values()]
-        return not all(owner.startswith(('torch.nn.utils.', 'fastamp.')) for owner in owners)  # The first is for `weight_norm` and the like.
+        return not all(owner.startswith(_HARMLESS_HOOKS) for owner in owners)
 
 def _matrices(m:nn.Module) -> int: return sum(nn.parameter.is_lazy(p) or p.ndim > 1 for p in m.parameters())
 def _is_plain_sequence(m:nn.Module) -> bool: return type(m).forward is nn.Sequential.forward and not has_own_forward(m)

@@ -59,7 +59,7 @@ class Means:
 
     def why_no_pieces(self) -> str:
         if self.is_hidden: return 'the model is scripted or in `DataParallel`'
-        return 'a hook would see the pieces' if Block(self.model).has_hooks() else self.why_unsplittable
+        return 'a hook inside the model would see the pieces' if Block(self.model).has_hooks() else self.why_unsplittable
 
     def most_pieces(self, xb:tuple) -> int:
         "How many micro-batches the inputs `xb` can make. The first call tests the model, and may raise `Unsuitable`."

@@ -6,11 +6,12 @@
 __all__ = ['in_pieces', 'fewest_items']
 
 # %% ../../nbs/api/budget/05_pieces.ipynb #40859cd6
+import pickle, random, re
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
-import torch, torch.nn.functional as F
+import numpy as np, torch, torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from .blocks import Block
@@ -85,15 +86,21 @@ def _is_close(a:Tensor, b:Tensor, tolerance:float) -> bool:
     a, b = (t.as_subclass(Tensor).float().nan_to_num(0, 0, 0) for t in (a, b))
     return a.shape == b.shape and bool((a - b).norm() <= tolerance*b.norm())
 
+_DRAWS = re.compile('rand|bernoulli|uniform|multinomial|_sample_dirichlet')
+
 class _Samples(TorchFunctionMode):
-    "Keeps 256 scattered values of each call's result"
-    def __init__(self, device:torch.device):
+    "Keeps 256 scattered values of each call's result. A single random number, which may choose a branch, is replaced by `luck`."
+    def __init__(self, device:torch.device, luck:float):
+        self.luck, self.single_draws = luck, set[str]()
         self.device, self.calls, self.rows = device, list[tuple](), list[Tensor]()
         self.places = torch.arange(256, device=device)*2654435761  # A prime
 
     def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
         result = func(*args, **kwargs or {})
         name = name_of(func)
+        if _DRAWS.match(name) and result.numel() == 1:
+            self.single_draws.add(name)
+            if name == 'rand': result.fill_(self.luck)
         if isinstance(result, Tensor) and is_ordinary(result) and 'empty' not in name and not name.startswith('.'): unseen(self._note, name, result)
         return result
 
@@ -107,6 +114,10 @@ class _Samples(TorchFunctionMode):
         if self.calls != other.calls or not self.calls: return True
         return bool((torch.stack(self.rows) == torch.stack(other.rows)).float().mean(1).min() > .3)
 
+_DRAWS_ONCE = 'the model makes a random choice for the whole batch'
+
+def _python_rng() -> bytes: return pickle.dumps((random.getstate(), np.random.get_state()))
+
 class _Test:
     "Runs `model` on some of the items in `arguments`, and puts its state back"
     def __init__(self, model:nn.Module, forward:Callable, arguments:tuple, device:torch.device):
@@ -119,8 +130,10 @@ class _Test:
         with Undo() as undo, torch.no_grad():
             before, rng, summary = self.state.save(()), rng_state(self.device), self._summary()
             undo.append(before.restore)
+            python_rng = _python_rng()
             with watcher: output = self.forward(*args, **kwargs) if pieces == 1 else in_pieces(self.model, self.forward, (args, kwargs), pieces, _call)
             self.draws = not all(map(torch.equal, rng, rng_state(self.device)))
+            if _python_rng() != python_rng: self.refuse(_DRAWS_ONCE)
             if self._summary() != summary or not all(a.equal(b) for a, b in before.copies): self.refuse('the model keeps state, as BatchNorm does')
         return output
 
@@ -130,18 +143,20 @@ class _Test:
 
     def refuse(self, why:str) -> None: raise Unsuitable(Block(self.model), why)
 
-    def _halves(self, items:list[int]) -> tuple[list[tuple], _Samples]:
+    def _halves(self, items:list[int], luck:float) -> tuple[list[tuple], _Samples]:
         "For each output, the part of each of the two `items`"
-        samples = _Samples(self.device)
+        samples = _Samples(self.device, luck)
         outputs = [t.scores.hidden if is_deferred(t) else t for t in tensors_in(self.run(items, samples), objects=True)]
         return [t.tensor_split(2) for t in outputs if t.ndim], samples
 
-    def require_no_mixing(self, items:list[int]) -> None:
-        outputs, samples = self._halves(items)
+    def require_no_mixing(self, items:list[int], luck:float=.999) -> None:
+        outputs, samples = self._halves(items, luck)
+        if samples.single_draws - {'rand'}: self.refuse(_DRAWS_ONCE)
         for place, item in enumerate(items):
-            other_outputs, other_samples = self._halves([item, item])
+            other_outputs, other_samples = self._halves([item, item], luck)
             has_stayed = all(_is_close(a[place], b[place], 2e-4) for a, b in zip(outputs, other_outputs, strict=True))
             if not (has_stayed and samples.agree_in_half(other_samples)): self.refuse("one item's output depends on the others")
+        if samples.single_draws and luck: self.require_no_mixing(items, luck=0.)
 
     def _outline(self, items:list[int], pieces:int) -> tuple[tuple, list[Tensor]]:
         "The structure of the output with the size of the model's own losses, and some of the output's values"

@@ -44,6 +44,7 @@ def find_items(batch:Any, axis:int, told:int|None) -> Items:
     "The loader may have `told` its batch size."
     x = batch[0]
     while isinstance(x, Mapping) and x: x = next(iter(x.values()))
+    if axis and all(axis >= t.ndim for t in tensors_in(x)): raise ValueError(f"`axis` must be one that the batch's input has, not {axis}.")
     length = _length(x, axis)
     if not isinstance(x, (list, tuple)): return Items(batch, length or 0, axis, ragged=True)
     are_views = all(_length(part, axis) == length for part in x) and length in (told, _length(batch[-1], axis))  # Of the same items

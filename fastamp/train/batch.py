@@ -78,7 +78,7 @@ class Batch:
     def __init__(self) -> None:
         self.through_after_batch, self.through_step, self.through_loss = Undo(), Undo(), Undo()  # What is undone at each of those points
         self.through_tape = Undo()  # And when the check has seen the loss, which is after every callback's `after_loss`
-        self.through_attempt = Undo()  # And when it has been judged, or its step begins
+        self.through_attempt = Undo()  # And when it has been judged, or else its step begins
         self.is_due: bool|None = None  # Is it to be checked? Decided at its first attempt.
         self.has_new_scale = False  # Has a check moved the loss scale for it?
         self.thread = threading.get_ident()
@@ -98,6 +98,7 @@ class Batch:
     def start(self, training:bool, phase:Phase=Phase.FORWARD) -> None:
         "Begin an attempt. A batch gets another after a repair, a change of layout, or a lack of memory."
         self.training, self.phase = training, phase
+        self.first_node = torch.autograd._get_sequence_nr()  # The number of the first autograd node that it may make
         self.outcome: Outcome|None = None
         self.failed = False  # Has an error or an interrupt ended the attempt, before its step or after it?
         self.saved = Saved()  # What the forward pass may write to

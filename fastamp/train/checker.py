@@ -142,9 +142,10 @@ class Checker:
         return False
 
     def _judge(self, recording:Recording, may_have_stepped:bool) -> Verdict:
-        "If the replays find no room, the gradients give them theirs"
+        "If the replays find no room, they defer their logits, and take the gradients' room"
         try: return judge(recording, may_have_stepped)
         except torch.OutOfMemoryError as e: clear_frames(e.__traceback__)
+        recording.tape.deferring = last_width(self.learn.model), 64
         with Undo() as undo:
             park_gradients(self.learn.model.parameters(), undo)
             try: return judge(recording, may_have_stepped)

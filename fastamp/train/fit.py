@@ -151,8 +151,13 @@ class Fit:
         "Say what `lean` cannot do in this fit"
         lean = self.lean
         if self.policy.mode and lean.falls_short: self.recovery.warn_once('lean', messages.lean_shortfall(lean.asked, lean.parts, lean.can_step_compact))
+        if unused := self.room.unused_parts(): self.recovery.warn_once('unused', messages.lean_found_nothing(unused))
         fault = kernel_fault(self.policy.device) if lean.parts else None
         if fault: self.recovery.warn_once('kernel', messages.eager_kernel(*fault))
+
+    def watch_budget(self) -> None:
+        "Call this before and after an epoch's training or validation"
+        if peak := self.room.excess(): self.recovery.warn_once('budget', messages.past_the_budget(peak, self.options.limit))
 
     def note_room(self) -> None:
         "If the batch has needed a smaller plan, say so"

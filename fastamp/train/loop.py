@@ -9,9 +9,10 @@ __all__ = ['BatchGuard', 'guard_of', 'sync_guard']
 import gc, math
 from collections.abc import Callable
 from functools import partial
-from traceback import clear_frames
+from traceback import clear_frames, walk_tb
 from typing import Any
 import torch
+from torch import Tensor
 from fastai.callback.core import CancelBatchException, CancelStepException
 from fastai.learner import Learner
 from fastai.torch_core import find_bs
@@ -21,6 +22,7 @@ from ..budget.recompute import Unsuitable
 from ..cast.policy import may_use_bce
 from ..check.recording import Recording
 from ..optim.fused import fused_step, is_plain, recipe_of
+from ..optim.gradients import free_graph, nodes_from
 from ..optim.scaler import ScaledLoss, plain_loss
 from .apart import has_company, note_exchanges, run_again_alone, tell_the_others
 from .batch import Batch, Exchanges, Outcome, Phase
@@ -98,6 +100,7 @@ class BatchGuard(Plugin):
         fit = self._fit
         fit.repairs.agree(Ranks.of(self.learn.model))
         fit.plan(training=True)
+        fit.watch_budget()
         with Undo() as undo:
             fit.policy.switch_kernels(undo)  # Once for all batches, since it takes a tenth of a millisecond
             undo.append(fit.zeros.fill)
@@ -107,15 +110,18 @@ class BatchGuard(Plugin):
             except torch.OutOfMemoryError:
                 fit.zeros.forget()  # Making them would raise a second error.
                 raise
+        fit.watch_budget()
         fit.recovery.after_epoch()
 
     def _inside_validate(self, run:Callable) -> None:
         fit = self._fit
         if is_distributed(self.learn): fit.repairs.agree(Ranks.of(self.learn.model))
         fit.plan(training=False)
+        fit.watch_budget()
         with Undo() as undo:
             fit.policy.switch_kernels(undo)
             run()
+        fit.watch_budget()
 
     # A batch
 
@@ -284,6 +290,7 @@ class BatchGuard(Plugin):
         batch.phase = Phase.GRADIENTS
         if batch.recording: _hear_of_failures(fit)
         _stop_if_faulty(fit)
+        batch.through_attempt.close()  # What follows could not be run again, so no ceiling must stop it.
 
     def before_step(self) -> None:
         "Skip the step if the gradients are not finite. Once the loss scale is found, this is the step's one wait for the device."
@@ -305,7 +312,7 @@ class BatchGuard(Plugin):
         if fit.scaler.has_untested_passes: BatchGuard.before_step(self)  # A later callback has run another backward pass.
         fit.lean.take_back()
         fit.room.means.before_weights_change()
-        batch.through_attempt.close()  # A step that was half taken cannot be taken again.
+        batch.through_attempt.close()
         batch.phase = Phase.STEP
         with Undo() as undo:  # No handler runs in here, so none meets the optimizer changed.
             if batch.recipe and is_plain(learn.opt): undo.shadow(learn.opt, step=partial(fused_step, learn.opt, batch.recipe))
@@ -391,10 +398,17 @@ def _repair(fit:Fit, rerun:Rerun) -> None:
 
 def _is_cancel(error:BaseException) -> bool: return type(error).__name__.startswith('Cancel')
 
-def _free_attempt(learn:Learner, error:BaseException) -> None:
-    "Let go of all that a failed attempt has made"
+def _free_attempt(fit:Fit, error:BaseException) -> None:
+    "Let go of all that a failed attempt has made. A callback or a hook may still hold its graph, so that is emptied."
+    learn = fit.learn
+    _empty_graph(fit, [x for frame, _ in walk_tb(error.__traceback__) for x in frame.f_locals.values() if isinstance(x, Tensor)])
     clear_frames(error.__traceback__)
     learn.pred = learn.loss = learn.loss_grad = None
+
+def _empty_graph(fit:Fit, others:list[Tensor]) -> None:
+    ends = [*tensors_in([vars(fit.learn).get(name) for name in ('pred', 'loss_grad')], objects=True), *others]
+    with torch._C.DisableTorchFunction(): nodes = {node for last in {t.grad_fn for t in ends} if last for node in nodes_from(last)}
+    free_graph([node for node in nodes if node._sequence_nr() >= fit.batch.first_node])
 
 def _make_room(fit:Fit, error:BaseException, undo:Undo) -> bool:
     "If the batch has run out of memory, or its plan does not suit the model, give it another plan. Returns whether it got one."
@@ -406,7 +420,7 @@ def _make_room(fit:Fit, error:BaseException, undo:Undo) -> bool:
     batch.undo_writes()
     batch.loss = batch.recording = None
     batch.through_after_batch.close()
-    _free_attempt(fit.learn, error)
+    _free_attempt(fit, error)
     gc.collect()
     return True
 
@@ -415,7 +429,7 @@ def _give_up(fit:Fit, error:Exception) -> BaseException|None:
     explains = out_of_memory(error) and not (isinstance(error, OutOfMemory) or is_measuring(fit.learn))
     if explains:
         fit.batch.loss = fit.batch.recording = None
-        _free_attempt(fit.learn, error)
+        _free_attempt(fit, error)
         gc.collect()
     explained = fit.room.error(fit.batch) if explains else None
     tell_the_others(fit, error)
@@ -437,7 +451,7 @@ def _remove_cause(fit:Fit, error:BaseException, rerun:Rerun) -> bool:
     if layout and layout._backs_out(error): return True
     if ranks.size == 1 and fit.lean.gives_way_to_compiler(error): return True
     if recording and out_of_memory(error) and not batch.verdict:  # A recorded batch holds a little more.
-        _free_attempt(fit.learn, error)
+        _free_attempt(fit, error)
         fit.checker.give_up(batch, error)
         batch.is_due, batch.smaller_plans = False, None
         return True

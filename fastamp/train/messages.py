@@ -6,9 +6,10 @@
 __all__ = ['SWITCH_ADVICE', 'SWITCH_NAMES', 'bad_loss', 'bad_gradient', 'bad_prediction', 'many_skips', 'no_step', 'collapsed',
            'keep_advice', 'fp32_advice', 'listed', 'what_was_done', 'unsafe', 'repaired', 'fell_back', 'diverging',
            'repaired_for_now', 'still_in_fp32', 'unsafe_activations', 'spared_activations', 'unchecked',
-           'upcast_weights', 'lean_shortfall', 'eager_kernel', 'plan_in_words', 'planned', 'ran_out', 'shares',
-           'nothing_fits', 'budget_too_small', 'model_too_large', 'unplanned', 'no_room_after_fit',
-           'view_outside_a_batch', 'left_channels_last', 'newer_format', 'damaged_state']
+           'upcast_weights', 'lean_shortfall', 'eager_kernel', 'plan_in_words', 'planned', 'past_the_budget',
+           'lean_found_nothing', 'ran_out', 'shares', 'nothing_fits', 'budget_too_small', 'model_too_large',
+           'unplanned', 'no_room_after_fit', 'view_outside_a_batch', 'left_channels_last', 'newer_format',
+           'damaged_state']
 
 # %% ../../nbs/api/train/03_messages.ipynb #42a1daca
 import math
@@ -123,12 +124,22 @@ def plan_in_words(plan:Plan, blocks:int) -> str:
     if plan.pieces > 1: means.append(f'{plan.pieces} micro-batches')
     return ', '.join(means) or 'nothing'
 
-def planned(means:str, peak:float, budget:float) -> str: return f"To fit in {in_units(budget)}, fastamp uses {means}. A step peaks at {in_units(peak)}."
+def planned(means:str, peak:float, budget:float) -> str:
+    how = f"Plain 16 bits fit in {in_units(budget)}" if means == 'nothing' else f"To fit in {in_units(budget)}, fastamp uses {means}"
+    return f"{how}. A step peaks at {in_units(peak)}."
+
+def past_the_budget(peak:float, budget:float) -> str:
+    return (f"Memory has peaked at {in_units(peak)}, past `max_memory` of {in_units(budget)}. The plan does not cover what a metric or a callback "
+            "takes after the backward pass, or only now and then, as when it reads all the logits. Lower `max_memory` by that much.")
+
+def lean_found_nothing(names:list[str]) -> str:
+    needs = dict(logits="a wide last layer whose values only a cross-entropy reads", recompute="blocks that have no hook inside")
+    return ' '.join(f"`lean` has found no use for {name!r}, which needs {needs[name]}." for name in names)
 
 def ran_out(training:bool, batch:int, means:str) -> str:
     how = '' if means == 'nothing' else f' with {means}'
     return (f"{'Training' if training else 'Validation'} batch {batch} ran out of memory, so it was run again{how}. Nothing was lost. "
-            "Batches as large now get the same, which is slower. To plan ahead, pass `max_memory='auto'`.")
+            "Batches as large now get that or more, which is slower, as `learn.amp_report()` shows. To plan ahead, pass `max_memory='auto'`.")
 
 def shares(parts:Mapping[str, float]) -> str: return ', '.join(f'{in_units(size)} for {part}' for part, size in parts.items() if size)
 
@@ -136,16 +147,18 @@ _USE_LESS = "Try a smaller batch with `GradientAccumulation`, smaller inputs, fr
 
 def _no_pieces(why:str) -> str: return f" The batch cannot be split, as {why}." if why else ''
 
-def nothing_fits(room:float, parts:Mapping[str, float], means:str, why_no_pieces:str, could_plan:bool) -> str:
+def nothing_fits(training:bool, room:float, parts:Mapping[str, float], means:str, why_no_pieces:str, could_plan:bool) -> str:
     tried = '' if means == 'nothing' else f', even with {means}'
     advice = " `max_memory='auto'` would also shrink the weights and the optimizer's state." if could_plan else ''
     rest = f" That leaves {in_units(max(room - sum(parts.values()), 0))} of {in_units(room)} for the batch's own work." if room < math.inf else ''
-    return f"The batch runs out of memory{tried}. Between steps it takes {shares(parts)}.{rest}{_no_pieces(why_no_pieces)}{advice} {_USE_LESS}"
+    return (f"A {'training' if training else 'validation'} batch runs out of memory{tried}. Between batches the device holds {shares(parts)}.{rest}"
+            f"{_no_pieces(why_no_pieces)}{advice} {_USE_LESS if training else 'Try smaller batches for validation, or metrics that need less.'}")
 
 def budget_too_small(budget:float, least:float, parts:Mapping[str, float], means:str, why_no_pieces:str) -> str:
     enough = 1.02*least  # A fit holds a few small things that a dry run does not.
     if least == math.inf: need = f"Even with {means}, a step runs out of the device's memory. It takes {shares(parts)}, and more for the activations."
     else: need = f"The least that would do is {math.ceil(10*enough/2**20)/10} MiB, with {means}: {shares(parts)}."
+    if budget < 1024: need = f"A number is taken as bytes, so write a size as '8GB'. {need}"
     return f"Training does not fit in {in_units(budget)}. {need}{_no_pieces(why_no_pieces)} No step was taken. {_USE_LESS}"
 
 def model_too_large(size:float) -> str:

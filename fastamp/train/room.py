@@ -20,7 +20,7 @@ from .footprint import count_values, held, lasting_tensors
 from .options import Options
 from .state import Budget, RanInMemory, Shortage, as_plan, state_of, stored
 from ..utils.ceiling import Ceiling
-from ..utils.memory import OutOfMemory, allocated_bytes, free_bytes
+from ..utils.memory import OutOfMemory, allocated_bytes, free_bytes, has_allocator_record
 from ..utils.tensors import count_items, tensors_in
 
 # %% ../../nbs/api/train/17_room.ipynb #0f212da3
@@ -42,6 +42,7 @@ class Room:
         self.means: Any = None
         self.own_shortages: list[Shortage] = []  # With no budget, a shortage may be another process's doing, so it ends with the fit.
         self.known_to_fit: list[Load] = []  # Of batches that have run under the ceiling
+        self.highest: float|None = None  # A GPU's count of its peak, when this fit first looked
         self.in_training = Plan()  # As much of the fit's plan as the latest training batch could have
 
     def look_at_model(self, device:torch.device) -> None:
@@ -94,6 +95,14 @@ class Room:
         self.shortages.append(Shortage(training=batch.training, checked=bool(batch.is_due), size=count_values(batch.inputs), plan=stored(plan)))
         return self.in_words(plan)
 
+    def excess(self) -> float|None:
+        "A GPU's peak, if it has passed the budget since this was first asked"
+        device, limit = self.means.device, self.options.limit
+        if limit == math.inf or not has_allocator_record(device) or is_measuring(self.learn): return None
+        peak = torch.get_device_module(device).max_memory_allocated(device)
+        if self.highest is None: self.highest = peak
+        return peak if peak > max(limit, self.highest) else None
+
     # Running out
 
     def try_smaller(self, batch:Batch) -> bool:
@@ -110,7 +119,7 @@ class Room:
         device = self.means.device
         room = min(allocated_bytes(device) + free_bytes(device), self.options.limit)
         parts, could_plan = held(self.learn, device).by_name(), not (self.options.max_memory or 'weights' in self.options.lean) and batch.training
-        return OutOfMemory(messages.nothing_fits(room, parts, self.in_words(batch.plan), self.means.why_no_pieces(), could_plan))
+        return OutOfMemory(messages.nothing_fits(batch.training, room, parts, self.in_words(batch.plan), self.means.why_no_pieces(), could_plan))
 
     # For the user
 
@@ -122,6 +131,11 @@ class Room:
         "Those of 'recompute' and 'logits' that training has used"
         plan = self._as_it_ran(self.in_training)
         return [name for name, is_used in [('recompute', plan.blocks), ('logits', 'logits' in plan.parts)] if is_used]
+
+    def unused_parts(self) -> list[str]:
+        "Those of the two that the fit's plan has, and that have found nothing to act on"
+        plan = self.options.plan
+        return [name for name, is_wanted in [('recompute', plan.blocks), ('logits', 'logits' in plan.parts)] if is_wanted and name not in self.exact_parts()]
 
     def describe(self, lean:tuple[str, ...]) -> RanInMemory:
         "For the report, when these parts of `lean` have run"

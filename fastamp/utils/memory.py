@@ -22,7 +22,7 @@ def in_bytes(size:Any) -> float:
     "A value of `max_memory=`, as a number"
     found = re.fullmatch(r'\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*([a-z]*)\s*', size.lower()) if isinstance(size, str) else None
     n: Any = float(found[1])*_UNITS.get(found[2], _UNITS.get(found[2] + 'b', 0)) if found else size
-    if isinstance(n, Real) and 1 < float(n) < math.inf: return float(n)
+    if isinstance(n, Real) and n is not True and 1 <= float(n) < math.inf: return float(n)
     raise ValueError(f"`max_memory` must be a size such as '8GB' or '512 MiB', a number of bytes, or 'auto', not {size!r}.")
 
 def parse_budget(max_memory:Any) -> Any:
