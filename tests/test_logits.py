@@ -1,4 +1,6 @@
 "`lean=['logits']` gives the loss, the gradients and the prediction that whole logits give"
+import gc
+
 import pytest
 from fastai.basics import FocalLossFlat, LabelSmoothingCrossEntropyFlat, TensorBase, accuracy, top_k_accuracy
 from models import *
@@ -127,6 +129,16 @@ def test_neither_they_nor_their_gradient_is_held(mode, device, silent):
     learn = language(lambda: LM(depth=0), lengths=(128,)*2, bs=16, device=device, metrics=accuracy).to_fp16(amp_mode=mode, lean='logits')
     assert peak_bytes(torch.device(device), lambda: learn.fit(1)) < 4*16*128*WORDS
     assert (learn.amp_report().lean, learn.amp_report().check) == (['logits'], 'safe')
+
+
+def test_a_loss_does_not_keep_a_copy_of_the_weight(cuda):
+    def held(lean):
+        learn, found = language(lambda: LM(lambda m, h: m.head(h).logsumexp(-1)), (8,), loss=lambda p, y: p.mean(), device=cuda).to_bf16(lean=lean), []
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        learn.fit(1, cbs=at('after_batch', lambda _: found.append(torch.cuda.memory_allocated() - before)))
+        return found[0]
+    assert held('logits') < held(False) + 32*WORDS
 
 
 def test_the_check_still_repairs_the_last_layer():

@@ -82,10 +82,11 @@ def contrastive(p, y): return F.cross_entropy((items := p.mean(1)) @ items.T/50,
 
 @pytest.mark.parametrize('loss', [None, contrastive])
 @pytest.mark.parametrize('plan', [dict(pieces=3), dict(pieces=8, blocks=2, parts=['logits', 'weights'])])
-def test_micro_batches_give_the_whole_batchs_gradient(plan, loss, mode, device, silent):
+@pytest.mark.filterwarnings('ignore:`lean` has found no use')
+def test_micro_batches_give_the_whole_batchs_gradient(plan, loss, mode, device):
     learn = language(loss=loss, lengths=(8,), device=device)
     assert_same_step(first_gradients(learn, Planned(mode, **plan)), first_gradients(language(loss=loss, lengths=(8,), device=device).to_fp16(amp_mode=mode)))
-    assert f"{plan['pieces']} micro-batches" in learn.amp_report().plan
+    assert f"{plan['pieces']} micro-batches" in learn.amp_report().plan and learn.amp_report().check == 'safe'
 
 
 def test_callbacks_see_one_batch():

@@ -92,8 +92,8 @@ def choose(
     for attempt in range(1, tries + 1):
         untried = range(too_large + 1, fits)
         hopeful = [i for i in untried if correction*estimate(sizes, plans[i]) <= budget]
-        is_last_hope = fits == len(plans) and (attempt == tries or not hopeful)
-        if is_last_hope: hopeful = [*untried[-1:]]
+        if fits == len(plans) and attempt == tries: hopeful = [*untried[-1:]]
+        elif fits == len(plans) and not hopeful: hopeful = [*untried[len(untried)//2:]]  # The estimates say that nothing fits, so halve the list.
         if not hopeful: break
         i = hopeful[0]
         peak, expected = measure(plans[i]), estimate(sizes, plans[i])

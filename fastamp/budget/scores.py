@@ -8,6 +8,7 @@ __all__ = ['Head', 'Scores', 'gradients_of', 'Statistics', 'statistics', 'sum_of
 # %% ../../nbs/api/budget/01_scores.ipynb #0ead2dfc
 import math
 from collections.abc import Callable, Iterator
+from copy import copy
 from typing import Any, NamedTuple
 import torch, torch.nn.functional as F
 from torch import Tensor
@@ -114,7 +115,8 @@ class _Statistics(torch.autograd.Function):
                 if class_weights is not None: total.addmv_(logits, class_weights[part])
         log_sum = torch.stack(log_sums).logsumexp(0)
         ctx.save_for_backward(hidden, bias, log_sum)
-        ctx.scores = scores._replace(hidden=None, bias=None, axis=1, is_log_softmax=False)  # type: ignore[arg-type]
+        head = copy(scores.head)  # The graph outlives the step in `learn.loss`, and must not keep a pinned weight.
+        ctx.scores = scores._replace(hidden=None, head=head, bias=None, axis=1, is_log_softmax=False)  # type: ignore[arg-type]
         ctx.target, ctx.class_weights = target, class_weights
         return log_sum, picked, total
 

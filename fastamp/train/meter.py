@@ -87,19 +87,20 @@ class Meter:
         if is_plain(learn.opt): learn.opt.state.clear()
 
     def run(self, batch:Any, limit:float=math.inf, work:Callable[[], Any]|None=None) -> Ceiling:
-        "Take a step on `batch` within `limit` bytes, or do `work` in its place. As in a fit, the last batch is held until this one has come."
+        "Take a step on `batch` within `limit` bytes, or do `work` in its place. Returns the ceiling that it ran under."
         ceiling = Ceiling(self.device, limit, chain(*lasting_tensors(self.learn), tensors_in(batch)))
         with Undo() as undo:
             if limit < math.inf or not can_measure_peak(self.device): ceiling.start(undo)
             play_batch(self.learn, batch, work)
         return ceiling
 
-    def footprint(self, first:Callable[[], Any], batch:Callable[[], Any], limit:float=math.inf) -> Footprint|None:
+    def footprint(self, first:Callable[[], Any], batch:Callable[[], Any], limit:float=math.inf, holds_first:bool=False) -> Footprint|None:
         "Inside `play`, take a step on the `first` batch, and measure one on `batch`. It is `None` if that would pass `limit`."
         learn, guard = self.learn, guard_of(self.learn)
         for _ in range(3):  # The first step makes the optimizer's state, unless it is skipped.
             self.run(first(), limit)
             if not getattr(guard, 'skipped', False): break
+        if not holds_first: free_batch(learn)  # A fit holds a batch until the next has come.
         self.gradient_bytes = gradient_bytes(learn)
         before, ceilings = lasting(learn, self.device, self.keeps_gradients), []
         def step() -> None: ceilings.append(self.run(batch(), limit))

@@ -84,7 +84,8 @@ class Search:
         batch = sum(t.numel()*t.element_size() for t in tensors_in(self.batch))
         def measure() -> Footprint|None:
             buckets = gradient_bytes(self.learn) if self.ranks.size > 1 else 0
-            found = self.meter.footprint(lambda: self.batch, lambda: self.batch, (limit or self.budget) - buckets)
+            on_gpu = has_allocator_record(self.meter.device)
+            found = self.meter.footprint(lambda: self.batch, lambda: self.batch, (limit or self.budget) - buckets, holds_first=on_gpu)
             self.blocks = len(self.precision._fit.room.means.blocks())
             return found and found._replace(gradients=found.gradients + buckets, others=max(found.others, batch))
         found = self._play(plan, measure)
