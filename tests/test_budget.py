@@ -155,7 +155,7 @@ def test_a_later_larger_batch_keeps_the_budget(card, highest, silent):
 
 @pytest.mark.parametrize('model', [deep, convolutions])
 def test_a_budget_that_nothing_meets_names_one_that_would_do(model, device):
-    learn = (new(device) if model is deep else images(model, device)).to_bf16(max_memory='100 kB')
+    learn = (new(device, (16,), lambda: LM(depth=2)) if model is deep else images(model, device)).to_bf16(max_memory='100 kB')
     before = copy.deepcopy({k: v.cpu() for k, v in learn.model.state_dict().items()})
     with pytest.raises(MemoryError, match='for weights.*No step was taken') as error: learn.fit(1)
     assert isinstance(error.value, torch.OutOfMemoryError) and ('BatchNorm' in str(error.value)) == (model is convolutions)

@@ -133,10 +133,10 @@ def test_neither_they_nor_their_gradient_is_held(mode, device, silent):
 
 def test_a_loss_does_not_keep_a_copy_of_the_weight(cuda):
     def held(lean):
-        learn, found = language(lambda: LM(lambda m, h: m.head(h).logsumexp(-1)), (8,), loss=lambda p, y: p.mean(), device=cuda).to_bf16(lean=lean), []
+        learn, found = language(lambda: LM(lambda m, h: m.head(h).logsumexp(-1)), (8,), loss=lambda p, y: p.mean(), device=cuda), []
         gc.collect()
         before = torch.cuda.memory_allocated()
-        learn.fit(1, cbs=at('after_batch', lambda _: found.append(torch.cuda.memory_allocated() - before)))
+        learn.to_bf16(lean=lean, check=False).fit(1, cbs=at('after_batch', lambda _: found.append(torch.cuda.memory_allocated() - before)))
         return found[0]
     assert held('logits') < held(False) + 32*WORDS
 
