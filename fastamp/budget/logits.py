@@ -118,13 +118,13 @@ def _defer(scores:Scores, like:Tensor, func:Callable, args:tuple, kwargs:dict) -
 
 def is_deferred(t:Any) -> TypeGuard[Logits]: return isinstance(t, Logits) and t.value is None
 
-def excerpt(t:Tensor, n:int=32) -> Tensor:
-    "`t`, or for `Logits` that are not whole, the scores of up to `n` of their tokens"
+def excerpt(t:Tensor) -> Tensor:
+    "`t`, or for `Logits` that are not whole, the scores of up to 32 of their tokens"
     if not isinstance(t, Logits): return t
     if t.value is not None: return t.value
     with torch.no_grad(), torch._C.DisableTorchFunction():
         rows = t.scores.hidden.flatten(0, -2)
-        return t.scores._replace(hidden=rows[::math.ceil(len(rows)/n)], axis=1).dense()
+        return t.scores._replace(hidden=rows[::math.ceil(len(rows)/32)], axis=1).dense()
 
 # %% ../../nbs/api/budget/02_logits.ipynb #8ce803f6
 def _plain(t:Any) -> Any: return None if t is None else unseen(Tensor.as_subclass, t, Tensor)

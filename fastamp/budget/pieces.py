@@ -15,7 +15,7 @@ import numpy as np, torch, torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from .blocks import Block
-from .logits import excerpt, is_deferred, join_logits
+from .logits import is_deferred, join_logits
 from .recompute import Recomputed, Unsuitable
 from .scores import target_weights
 from ..lean.uses import unseen
@@ -88,6 +88,10 @@ def _is_close(a:Tensor, b:Tensor, tolerance:float) -> bool:
 
 _DRAWS = re.compile('rand|bernoulli|uniform|multinomial|_sample_dirichlet')
 
+def _values(output:Any) -> list[Tensor]:
+    "Its tensors. Deferred logits are compared by the features that they would be made from."
+    return [t.scores.hidden if is_deferred(t) else t for t in tensors_in(output, objects=True)]
+
 class _Samples(TorchFunctionMode):
     "Keeps 256 scattered values of each call's result. A single random number, which may choose a branch, is replaced by `luck`."
     def __init__(self, device:torch.device, luck:float):
@@ -146,7 +150,7 @@ class _Test:
     def _halves(self, items:list[int], luck:float) -> tuple[list[tuple], _Samples]:
         "For each output, the part of each of the two `items`"
         samples = _Samples(self.device, luck)
-        outputs = [t.scores.hidden if is_deferred(t) else t for t in tensors_in(self.run(items, samples), objects=True)]
+        outputs = _values(self.run(items, samples))
         return [t.tensor_split(2) for t in outputs if t.ndim], samples
 
     def require_no_mixing(self, items:list[int], luck:float=.999) -> None:
@@ -159,10 +163,10 @@ class _Test:
         if samples.single_draws and luck: self.require_no_mixing(items, luck=0.)
 
     def _outline(self, items:list[int], pieces:int) -> tuple[tuple, list[Tensor]]:
-        "The structure of the output with the size of the model's own losses, and some of the output's values"
+        "The structure of the output with the size of the model's own losses, and the output's values"
         losses = _Losses()
         output = self.run(items, losses, pieces)
-        return (repr(map_tensors(lambda t: t.shape, output)), losses.values), [excerpt(t, 8) for t in tensors_in(output, objects=True)]
+        return (repr(map_tensors(lambda t: t.shape, output)), losses.values), _values(output)
 
     def require_the_same_in_pieces(self, items:list[int]) -> None:
         (outline, values), (whole_outline, whole_values) = self._outline(items, pieces=2), self._outline(items, pieces=1)
