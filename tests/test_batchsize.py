@@ -30,6 +30,11 @@ def test_what_changes_the_answer():
     assert found(make(deep).to_bf16()) > 1.4*fp32 and found(make(deep, opt_func=SGD)) > 1.1*fp32 and fp32 & (fp32 - 1)
 
 
+def test_steps_that_a_high_loss_scale_skips_do_not_hide_the_optimizers_state():
+    def found(scale): return make(deep).to_fp16(init_scale=scale, check=False).bs_find(2**22, verbose=False)
+    assert found(2.**21) == found(1.)
+
+
 def test_several_inputs_and_dicts():
     class Net(nn.Module):
         def __init__(self): super().__init__(); self.words, self.head = nn.Embedding(9, 64), nn.Linear(68, 1)

@@ -97,9 +97,10 @@ class Meter:
     def footprint(self, first:Callable[[], Any], batch:Callable[[], Any], limit:float=math.inf, holds_first:bool=False) -> Footprint|None:
         "Inside `play`, take a step on the `first` batch, and measure one on `batch`. It is `None` if that would pass `limit`."
         learn, guard = self.learn, guard_of(self.learn)
-        for _ in range(3):  # The first step makes the optimizer's state, unless it is skipped.
+        for _ in range(12):  # The first step makes the optimizer's state, unless it is skipped.
             self.run(first(), limit)
             if not getattr(guard, 'skipped', False): break
+            guard._fit.scaler.move_to(guard._fit.scaler.loss_scale/256)  # A given `init_scale` would only be halved.
         if not holds_first: free_batch(learn)  # A fit holds a batch until the next has come.
         self.gradient_bytes = gradient_bytes(learn)
         before, ceilings = lasting(learn, self.device, self.keeps_gradients), []
