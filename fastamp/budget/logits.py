@@ -21,7 +21,7 @@ from ..lean.saver import hooks_on_top
 from ..lean.uses import unseen
 from ..utils.calls import LowestMode, in_custom_function, map_args, name_of, tensors_of
 from ..utils.undo import Undo
-from ..utils.writes import WriteCount, is_ordinary
+from ..utils.writes import WriteCount, is_ordinary, is_plain_tensor
 
 # %% ../../nbs/api/budget/02_logits.ipynb #1b79171b
 class NeedsWholeLogits(RuntimeError):
@@ -305,7 +305,7 @@ class Deferring(LowestMode):
         self.values -= logits.numel()
         return logits
 
-def _is_usual(t:Tensor) -> bool: return is_ordinary(t) and t.layout is torch.strided and not t.is_nested and t.dtype is not torch.float64
+def _is_usual(t:Tensor) -> bool: return is_plain_tensor(t) and t.dtype is not torch.float64
 
 def _is_weight(t:Any) -> bool: return isinstance(t, Tensor) and t.ndim == 2 and (isinstance(t, PassesForFp32) or isinstance(t._base, nn.Parameter))
 

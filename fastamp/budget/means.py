@@ -19,6 +19,7 @@ from .planner import Plan
 from .recompute import Recomputed, Unsuitable
 from .scores import Head
 from ..cast.fp32 import has_own_forward, with_forward
+from ..cast.policy import without_autocast_cache
 from ..utils.calls import run_uncompiled
 from ..utils.classes import swap_classes
 from ..utils.modules import unwrap
@@ -80,18 +81,15 @@ class Means:
         defers = 'logits' in plan.parts and self.may_defer and not self.is_hidden
         blocks = self.blocks()[:plan.blocks] if plan.blocks and torch.is_grad_enabled() else []
         through_batch.shadow(self, deferring=Deferring(self.last_width, plan.tiles, self.heads) if defers else None, called={}, through_batch=through_batch)
-        if defers or blocks or plan.pieces > 1: self._prepare(through_loss, through_backward)
+        if defers or blocks or plan.pieces > 1:
+            run_uncompiled(through_backward)
+            without_autocast_cache(through_loss)
         if self.deferring: self.deferring.on(through_loss)
         pieces = min(plan.pieces, self.most_pieces(xb)) if plan.pieces > 1 else 1
         self._recompute(blocks, through_backward)
         if self.deferring: self.deferring.values = 0  # Those of the test for pieces do not count.
         if pieces > 1: self._split(pieces, count_items(xb), through_loss)
         return Plan(plan.parts if defers else plan.parts - {'logits'}, len(blocks), pieces)
-
-    def _prepare(self, through_loss:Undo, through_backward:Undo) -> None:
-        run_uncompiled(through_backward)
-        through_loss.append(partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()))
-        torch.set_autocast_cache_enabled(False)  # It would hold a copy of every weight.
 
     def end_forward(self, written:Set[Tensor]) -> None:
         "Raise `Unsuitable` if a block cannot be recomputed after all. The pass has `written` to those weights and buffers."

@@ -19,7 +19,7 @@ from ..lean.uses import unseen
 from ..utils.rollback import Rollback, Saved, is_small
 from ..utils.snapshot import rng_restorers
 from ..utils.undo import Undo
-from ..utils.writes import WriteCount, is_ordinary
+from ..utils.writes import WriteCount, is_ordinary, is_plain_tensor
 
 # %% ../../nbs/api/budget/04_recompute.ipynb #1cbe51ca
 class Unsuitable(Exception):
@@ -61,8 +61,7 @@ class Recomputed:
         return checkpoint(passes.run, *inputs.values(), use_reentrant=False, preserve_rng_state=False)
 
     def _count_writes(self, tensors:list[Tensor]) -> None:
-        dense = [t for t in tensors if t.layout is torch.strided and not (t.is_nested or t.is_inference()) and is_ordinary(t)]
-        self.counters += map(WriteCount, dense)
+        self.counters += [WriteCount(t) for t in tensors if is_plain_tensor(t) and not t.is_inference()]
 
     def require_no_writes(self, written:Set[Tensor]=frozenset()) -> None:
         "Call this when the forward pass is over, with what it is known to have `written` to. A write through `.data` shows only there."

@@ -19,7 +19,7 @@ from ..lean.saver import is_large
 from ..lean.uses import unseen
 from ..utils.tensors import tensors_in
 from ..utils.undo import Undo
-from ..utils.writes import is_ordinary
+from ..utils.writes import is_plain_tensor
 
 # %% ../../nbs/api/budget/08_sizes.ipynb #73ef8ab1
 def _copies(modules:Collection[nn.Module]) -> int:
@@ -49,7 +49,7 @@ class Tally:
     def _leave(self, *_:Any) -> None: self.running = None
 
     def _note(self, t:Tensor) -> None:
-        if not is_ordinary(t) or t.layout is not torch.strided or t.is_nested or tuple(sorted(t.shape)) in self.weight_shapes: return
+        if not is_plain_tensor(t) or tuple(sorted(t.shape)) in self.weight_shapes: return
         storage = t.untyped_storage()
         if storage in self.seen: return
         self.seen.add(storage)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from fastai.optimizer import Optimizer
-from ..cast.policy import CastPolicy
+from ..cast.policy import CastPolicy, without_autocast_cache
 from .compact import Compact, form_of
 from .forms import Form, Frozen, Split
 from .gradients import dither_sum, upcast_for_hooks
@@ -141,9 +141,7 @@ class Lean:
         undo.set(weights.copies, 'protect', protect)
         undo.append(weights.origins.makers.clear)
         quantizes, remakes = 'activations' in self.parts, 'weights' in self.parts
-        if remakes or not torch.is_grad_enabled():
-            undo.append(partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()))
-            torch.set_autocast_cache_enabled(False)  # It would hold a copy of every ordinary weight.
+        if remakes or not torch.is_grad_enabled(): without_autocast_cache(undo)
         if (quantizes or remakes) and torch.is_grad_enabled():
             saver = Saver(device_type, quantizes, weights.origins, weights.uses if remakes else None)
             undo.set(self, 'saver', saver)

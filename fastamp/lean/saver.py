@@ -19,7 +19,7 @@ from .uses import Use, Uses, unseen
 from ..optim.gradients import SavedBox
 from ..utils.calls import map_args, tensors_of
 from ..utils.undo import Undo
-from ..utils.writes import is_ordinary
+from ..utils.writes import is_ordinary, is_plain_tensor
 
 # %% ../../nbs/api/lean/09_saver.ipynb #35ac8143
 _ON_IMAGES = ['batch_norm', 'group_norm', 'instance_norm',
@@ -39,8 +39,6 @@ def _has_learnt_mask(name:str, args:tuple, kwargs:dict) -> bool:
     if name == 'scaled_dot_product_attention': masks += args[3:4]
     return any(mask.requires_grad for mask in tensors_of(masks))
 
-def _is_plain(t:Tensor) -> bool: return is_ordinary(t) and t.layout is torch.strided and not t.is_nested
-
 def is_large(weight:Tensor) -> bool:
     "Whether `weight` is worth `lean`'s trouble. Biases and scales take little memory, and are the most sensitive."
     return weight.ndim > 1 and weight.numel() >= 1024
@@ -49,7 +47,7 @@ def _is_ordinary_weight(t:Tensor) -> bool:
     "Whether `t` is an ordinary large parameter, or a view of one"
     if not is_large(t): return False
     is_weight = isinstance(t, nn.Parameter) or isinstance(t._base, nn.Parameter)
-    return is_weight and _is_plain(t) and t.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return is_weight and is_plain_tensor(t) and t.dtype in (torch.float32, torch.bfloat16, torch.float16)
 
 def _cast_again(weight:Tensor, dtype:torch.dtype, strides:tuple) -> Tensor:
     return weight.new_empty_strided(weight.shape, strides, dtype=dtype).copy_(weight)
@@ -133,7 +131,7 @@ class Saver(TorchFunctionMode):
     def _pack(self, t:Tensor) -> SavedBox: return SavedBox([unseen(self._choose, t)])
 
     def _choose(self, t:Tensor) -> Saved:
-        if t.ndim < 2 or not _is_plain(t): return as_it_is(t)
+        if t.ndim < 2 or not is_plain_tensor(t): return as_it_is(t)
         remade = self.origins.remade(t)
         if remade: return remade
         storage = t.untyped_storage()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastai.learner import Learner
 from ..utils.display import one_line
 from ..utils.hardware import out_of_memory
-from ..utils.tensors import map_tensors, pick_items, tensors_in
+from ..utils.tensors import count_values, map_tensors, pick_items, tensors_in
 from ..utils.undo import Undo
 from ..train.dryrun import free_batch, play_batch
 
@@ -28,7 +28,7 @@ class Items(NamedTuple):
 
     def resized(self, n:int) -> tuple:
         "A batch of `n` items, in their own order, and in memory of their own. The largest are taken first."
-        def values(i:int) -> int: return sum(t.numel() for t in tensors_in(self._pick(self.batch[0], range(i, i + 1))))
+        def values(i:int) -> int: return count_values(self._pick(self.batch[0], range(i, i + 1)))
         order = sorted(range(self.size), key=values, reverse=True)
         places = sorted(order[i % self.size] for i in range(n))
         parts = tuple(self._pick(part, places) for part in self.batch)

@@ -129,7 +129,7 @@ class Batch:
 
     def undo_writes(self) -> None:
         if self.recording: self.recording.tape.take_back_writes()
-        if _versions(self.inputs) != self.input_versions:
+        if self.input_copies and _versions(self.inputs) != self.input_versions:
             for t, values in self.input_copies: t.data.copy_(values)
         self.saved.restore()
 

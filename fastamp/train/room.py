@@ -16,12 +16,12 @@ from ..budget.planner import Plan, ladder
 from . import messages
 from .batch import Batch
 from .dryrun import is_measuring
-from .footprint import count_values, held, lasting_tensors
+from .footprint import held, lasting_tensors
 from .options import Options
 from .state import Budget, RanInMemory, Shortage, as_plan, state_of, stored
 from ..utils.ceiling import Ceiling
 from ..utils.memory import OutOfMemory, allocated_bytes, free_bytes, has_allocator_record
-from ..utils.tensors import count_items, tensors_in
+from ..utils.tensors import count_items, count_values, tensors_in
 
 # %% ../../nbs/api/train/17_room.ipynb #0f212da3
 class Load(NamedTuple):
@@ -34,6 +34,8 @@ class Load(NamedTuple):
     def is_within(self, other:'Load') -> bool:
         is_as_small = self.values <= other.values and self.values_per_item <= other.values_per_item
         return self.training == other.training and is_as_small and self.held <= other.held
+
+def _exact_parts(plan:Plan) -> list[str]: return [name for name, is_in in [('recompute', plan.blocks), ('logits', 'logits' in plan.parts)] if is_in]
 
 class Room:
     "Keeps the batches of one fit within the memory that there is"
@@ -129,13 +131,11 @@ class Room:
 
     def exact_parts(self) -> list[str]:
         "Those of 'recompute' and 'logits' that training has used"
-        plan = self._as_it_ran(self.in_training)
-        return [name for name, is_used in [('recompute', plan.blocks), ('logits', 'logits' in plan.parts)] if is_used]
+        return _exact_parts(self._as_it_ran(self.in_training))
 
     def unused_parts(self) -> list[str]:
         "Those of the two that the fit's plan has, and that have found nothing to act on"
-        plan = self.options.plan
-        return [name for name, is_wanted in [('recompute', plan.blocks), ('logits', 'logits' in plan.parts)] if is_wanted and name not in self.exact_parts()]
+        return [name for name in _exact_parts(self.options.plan) if name not in self.exact_parts()]
 
     def describe(self, lean:tuple[str, ...]) -> RanInMemory:
         "For the report, when these parts of `lean` have run"

@@ -16,7 +16,7 @@ from .repairs import Repairs
 from .state import Losses, Seen
 from ..utils.modules import named_modules
 from ..utils.ranks import Ranks
-from ..utils.tensors import floats, tensors_in
+from ..utils.tensors import count_values, floats, tensors_in
 
 # %% ../../nbs/api/train/11_schedule.ipynb #267f8626
 def _extremes(batch:list[Tensor]) -> Tensor:
@@ -73,7 +73,7 @@ class Schedule:
 
     def _has_grown(self, stage:str, with_values:bool, may_wait:bool) -> bool:
         seen, batch = self._seen(stage), tensors_in((self.learn.xb, self.learn.yb))
-        size, has_grown = sum(t.numel() for t in batch), False
+        size, has_grown = count_values(batch), False
         if size > 1.5*seen['size']: seen['size'], has_grown = size, True
         if self.unread: has_grown |= self._note_values(*self.unread)
         self.unread = None

@@ -22,7 +22,7 @@ from ..lean.saver import is_large
 from ..optim.fused import is_plain, recipe_of
 from . import messages
 from .dryrun import all_params, fit_device
-from .footprint import Footprint, count_values, held, keeps_gradients
+from .footprint import Footprint, held, keeps_gradients
 from .meter import Meter, gradient_bytes
 from .options import plan_for
 from .peek import peek
@@ -34,7 +34,7 @@ from ..utils.hardware import device_name, out_of_memory
 from ..utils.memory import OutOfMemory, allocated_bytes, available_bytes, has_allocator_record
 from ..utils.modules import is_opaque, outline
 from ..utils.ranks import RankFailed, Ranks
-from ..utils.tensors import all_finite, count_items, pick_items, tensors_in
+from ..utils.tensors import all_finite, count_items, count_values, pick_items, tensors_in
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/train/27_search.ipynb #50e43d84

@@ -132,7 +132,7 @@ class Rollback:
         watch_weights = self.is_first_batch or step.bit_count() == 1
         self.is_first_batch = False
         saved, small, large = self.save_references(), list[Tensor](), list[Tensor]()
-        for t in filter(holds_state, saved.tensors): (small if is_small(t) else large).append(t)
+        for t in filter(holds_state, saved.tensors): (small if t.numel() <= _SMALL else large).append(t)
         saved.copy(small)
         saved.copy([t for t in large if not self._can_watch(t) and self._was_written(t)])
         saved.copy([p for p in self.written if not self._can_watch(p)])
