@@ -10,5 +10,5 @@ cfg = parser['DEFAULT']
 
 setup(version=cfg['version'], description=cfg['description'], license_expression=cfg['license'], keywords=cfg['keywords'].split(),
       python_requires=f">={cfg['min_python']}", install_requires=cfg['requirements'].split(),
-      extras_require={extra: cfg[f'{extra}_requirements'].split() for extra in ('dev', 'bench')},
+      extras_require={extra: cfg[f'{extra}_requirements'].split() for extra in ('onnx', 'dev', 'bench')},
       packages=find_packages(include=['fastamp*']), package_data={'fastamp': ['py.typed']})

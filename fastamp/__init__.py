@@ -8,7 +8,8 @@ import fastai.callback.all as _callbacks
 
 from .layout import ChannelsLast
 from .precision import MixedPrecision
-from .tools import batchsize, check as _check, context, export, fast, report  # noqa: F401 (each adds a method to Learner)
+from .tools import batchsize, check as _check, context, export, fast, half, onnx as _onnx, report  # noqa: F401 (each adds a method to Learner)
+from .tools.portable import check_amp, keep_fp32  # noqa: F401 (public, and left out of the star import)
 from .utils.modes import AMPMode
 
 __all__ = ['AMPMode', 'MixedPrecision', 'ChannelsLast']

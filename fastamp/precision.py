@@ -18,6 +18,7 @@ from fastcore.meta import delegates
 from .lean.memory import lean_parts
 from .optim.scaler import scaler_options
 from .train.batch import Batch
+from .train.changes import follow_model
 from .train.columns import ColumnNames, ColumnValues
 from .train.dryrun import in_dry_run
 from .train.fit import Fit
@@ -29,7 +30,7 @@ from .train.state import as_plan, state_of
 from .utils.display import warn
 from .utils.memory import parse_budget
 from .utils.modes import AMPMode
-from .utils.modules import is_inside, is_layer, named_modules, patterns, resolve, unwrap
+from .utils.modules import covers, patterns, resolve, unwrap
 from .utils.undo import Undo
 
 # %% ../nbs/api/precision.ipynb #428ed1cc
@@ -75,6 +76,7 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
     "Train and predict in fp16 or bf16, on whatever device the model is on"
     _names = list[str]()  # Of the modules that `keep_fp32` selected. They outlast the modules, which distributed training may replace.
     _named_in: Callable = staticmethod(noop)  # A weak reference to the model that they were found in
+    _chooses = False  # Was `keep_fp32` given? Even an empty one replaces the choice that the learner has stored.
     _autocast: _Autocast|None = None
 
     def __init__(self,
@@ -82,7 +84,7 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
         *,
         autocast_kwargs:dict|None=None, # For `torch.autocast`: `cache_enabled` or `enabled`
         fused:bool=True, # Run fastai's Adam and SGD as fused kernels
-        keep_fp32:Any=None, # Modules to run in fp32: a module, a module class, a name, a glob, or a list of them
+        keep_fp32:Any=None, # Modules to run in fp32: a module, a module class, a name, a glob, or a list of them. By default the last that was given.
         check:bool|str=True, # Compare the first batch and some later ones with fp32, and repair faults; 'raise' raises in place of a repair
         log:bool=False, # Add the loss scale and the skipped steps to the table of epochs
         lean:bool|str|list[str]=False, # Train in less memory: `True` for 'weights', 'optimizer' and 'activations', or a list of those, 'recompute' and 'logits'
@@ -95,7 +97,7 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
     ):
         self.amp_mode = AMPMode(amp_mode)
         self.autocast_kwargs = dict(autocast_kwargs or {})
-        self.keep_fp32 = patterns(keep_fp32)
+        self.keep_fp32, self._chooses = patterns(keep_fp32), keep_fp32 is not None
         reject_unknown(others, _option_names() + _SCALER_OPTIONS, 'MixedPrecision')
         reject_unknown(self.autocast_kwargs, ('cache_enabled', 'enabled'), '`autocast_kwargs`')
         if check not in (True, False, 'raise'): raise ValueError(f"`check` must be True, False or 'raise', not {check!r}.")
@@ -111,16 +113,19 @@ class MixedPrecision(BatchGuard, fastai_fp16.MixedPrecision):
     def _options(self) -> Options:
         plan, found = plan_for(self.lean), state_of(self.learn).data['budget'] if self.max_memory else None
         if found: plan = plan.with_all_of(as_plan(found['plan']))
+        kept = [*self.keep_fp32, *self._names] if self._chooses or self.keep_fp32 else None
         return Options(mode=AMPMode(self.amp_mode), casts=True, autocast_kwargs=self.autocast_kwargs, scaler_kwargs=self.kwargs, fused=self.fused,
-                       check=self.check, plan=plan, max_memory=self.max_memory, keep_fp32=[*self.keep_fp32, *self._names], named_in=self._named_in())
+                       check=self.check, plan=plan, max_memory=self.max_memory, keep_fp32=kept, named_in=self._named_in())
 
     def _validate(self, learn:Learner) -> None:
         self._names, self._named_in = resolve(learn.model, self.keep_fp32), ref(unwrap(learn.model))
 
     def _added(self, learn:Learner) -> None:
         super()._added(learn)
-        layers = [name for name, m in named_modules(learn.model).items() if is_layer(m)]
-        if self._names and all(any(is_inside(name, kept) for kept in self._names) for name in layers):
+        if self._chooses:
+            follow_model(learn)  # These are the names in the present model, so they must not be renamed later.
+            state_of(learn).data['keep_fp32'] = self._names
+        if self._names and covers(learn.model, self._names):
             warn(f"`keep_fp32` selects the whole model, so nothing runs in {self.amp_mode}. Name fewer modules, or call `learn.to_fp32()`.")
 
     def _around_fit(self, run:Callable) -> None:
@@ -157,6 +162,7 @@ def present_options(learn:Learner, **changes:Any) -> dict:
     cb = precision_of(learn)
     if not isinstance(cb, fastai_fp16.MixedPrecision): return changes
     own = {k: v for k, v in vars(cb).items() if k in _option_names()}
+    if not (own.get('keep_fp32') or vars(cb).get('_chooses')): own.pop('keep_fp32', None)
     scalers = {k: v for k, v in cb.kwargs.items() if k != 'enabled'}
     return own | scalers | changes
 

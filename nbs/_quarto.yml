@@ -27,7 +27,7 @@ website:
                    guide/distributed.qmd, guide/checkpoints.qmd, guide/benchmarks.qmd, guide/contributing.qmd]
       - section: Reference
         contents: [api/utils/03_modes.ipynb, api/precision.ipynb, api/layout.ipynb, api/tools/02_check.ipynb, api/tools/05_fast.ipynb,
-                   api/tools/07_batchsize.ipynb, api/tools/08_report.ipynb, api/tools/09_context.ipynb, api/tools/10_export.ipynb]
+                   api/tools/07_batchsize.ipynb, api/tools/08_report.ipynb, api/tools/09_context.ipynb, api/tools/11_export.ipynb]
       - section: Internals
         contents:
           - {section: utils, contents: api/utils/*.ipynb}

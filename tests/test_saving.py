@@ -104,7 +104,7 @@ def test_a_failed_export_loses_nothing():
     assert all(vars(learn)[k] is v for k, v in before.items())
 
 
-@pytest.mark.parametrize('version', [1, 2, 3, 4])
+@pytest.mark.parametrize('version', [1, 2, 3, 4, 5])
 def test_files_from_each_format_version(version):
     expected = torch.load(FIXTURES/f'v{version}-expected.pt')
     for learn in small_learner().load(FIXTURES/f'v{version}-checkpoint'), quiet(load_learner(FIXTURES/f'v{version}-export.pkl')):
@@ -112,7 +112,21 @@ def test_files_from_each_format_version(version):
         assert (report.amp_mode, report.steps, report.skipped, report.loss_scale, list(report.keep_fp32)) == expected['report']
         torch.testing.assert_close(learn.get_preds(dl=learn.dls.test_dl(rows()))[0], expected['predictions'])
     learn = small_learner().load(FIXTURES/f'v{version}-checkpoint').to_fp16()
-    assert learn.amp_state['version'] == 4 and learn.amp_report().check == 'safe with 1 module in fp32'
+    assert learn.amp_state['version'] == 5 and learn.amp_report().check == 'safe with 1 module in fp32'
     learn.fit(1)
     assert learn.mixed_precision.scales[0] == report.loss_scale and learn.amp_report().keep_fp32 == report.keep_fp32
     assert learn.opt.state_dict()['state'][-1]['step'] == learn.amp_report().steps - learn.amp_report().skipped
+
+
+def test_a_choice_of_fp32_layers_is_stored_until_the_next():
+    def kept(learn):
+        with outputs_of(learn.model[0]) as first, outputs_of(learn.model[3]) as last: learn.get_preds(dl=[(torch.ones(4, 2),)])
+        return [name for name, seen in zip('03', (first, last)) if seen[-1] is torch.float32]
+    learn = small_learner().to_bf16(keep_fp32='0', check=False)
+    learn.fit(1); learn.save('first'); learn.export()
+    for other in small_learner().load('first'), quiet(load_learner('export.pkl')), learn.to_fp32():
+        assert kept(other.to_bf16(check=False)) == kept(other.to_fp16(check=False).to_channels_last(fused=False)) == ['0']
+        assert kept(other.to_bf16(keep_fp32='3', check=False)) == kept(other.to_bf16(check=False)) == ['3']
+        assert kept(other.to_bf16(keep_fp32=[], check=False)) == kept(other.to_bf16(check=False)) == []
+    small_learner().to_bf16(keep_fp32='3').load('first').save('second')
+    assert kept(small_learner().to_bf16(check=False).load('second')) == ['3']

@@ -22,15 +22,10 @@ from .tf32 import forbid_tf32
 from ..utils.classes import is_fastais
 from ..utils.hardware import kernels, model_device
 from ..utils.modes import AMPMode
-from ..utils.modules import KERNELS, LOSS, TF32, named_modules
+from ..utils.modules import KERNELS, LOSS, SCALE, TF32, named_modules, with_children
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/cast/10_policy.ipynb #aebdf317
-def _with_children(module:nn.Module) -> list[nn.Module]:
-    "`module` and all inside it. Each needs its own subclass, since a parent may loop over a container and never call it."
-    if isinstance(module, torch.jit.ScriptModule): return [module]
-    return [module, *(m for child in module.children() for m in _with_children(child))]
-
 def without_autocast_cache(undo:Undo) -> None:
     "Until `undo` closes, autocast keeps no copy of the weights that it casts"
     undo.append(partial(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled()))
@@ -63,6 +58,8 @@ class CastPolicy:
     def has_fast_kernels(self) -> bool: return bool(self.wants_fast_kernels) and KERNELS not in self.off and self.device.type == 'cpu'
     @property
     def keeps_loss(self) -> bool: return LOSS in self.keep_fp32
+    @property
+    def scales_loss(self) -> bool: return self.mode is AMPMode.FP16 and SCALE not in self.off
 
     @cached_property
     def fp32_modules(self) -> dict[nn.Module, bool]:
@@ -70,7 +67,7 @@ class CastPolicy:
         if not self.casts: return {}
         if self.mode is None: outermost = [self.model] if has_16bit_weights(self.model) else []
         else: outermost = [m for name, m in named_modules(self.model).items() if name in self.keep_fp32]
-        return {m: has_16bit_weights(m) for outer in outermost for m in _with_children(outer)}
+        return {m: has_16bit_weights(m) for outer in outermost for m in with_children(outer)}
 
     @cached_property
     def _replicated(self) -> list[nn.Module]:
@@ -108,6 +105,6 @@ class CastPolicy:
         if self.scripted: undo.enter(torch.jit.optimized_execution, False)  # It would reuse a graph made for the other mode.
         undo.append(torch.clear_autocast_cache)  # Under a user's outer autocast, torch would keep casts of the old weights.
         for m, is_16bit in self.fp32_modules.items():
-            undo.share((id(m), 'fp32'), partial(run_in_fp32, module=m, device_type=self.device.type, is_16bit=is_16bit))
+            undo.share((id(m), 'fp32'), partial(run_in_fp32, module=m, is_16bit=is_16bit))
         for m in self._replicated:
             undo.share((id(m), 'bf16'), partial(autocast_to_bf16, module=m, device_type=self.device.type))

@@ -6,10 +6,11 @@
 __all__ = ['AMPCheck']
 
 # %% ../../nbs/api/tools/02_check.ipynb #10d0d761
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from torch import nn
 from fastai.callback.core import Callback, CancelBatchException
 from fastai.learner import Learner
 from fastcore.basics import patch
@@ -38,32 +39,39 @@ from ..utils.undo import Undo, tidy
 _KINDS = dict(overflow='overflow', kernel='wrong kernel', gradient='gradient', coarse='too coarse', unsupported='unsupported', fp32='also in fp32',
               magnified='magnified', choice='changed choices', loss='loss')
 
-def _notes(verdict:Verdict, repairs:Repairs) -> Iterator[str]:
+def _notes(verdict:Verdict, model:nn.Module, mode:AMPMode, kept:Collection[str], advice:str) -> Iterator[str]:
     "The sentences below the table of findings"
-    found, kept = verdict.findings, [label(name, repairs.learn.model) for name in repairs.named()]
+    found = verdict.findings
     if len(found) > 8: yield f'And {len(found) - 8} more, in `findings`.'
-    if verdict.fallback: yield f'No repair makes {repairs.mode} safe. {repairs.advice(verdict)}'
-    elif verdict.repairs: yield repairs.advice(verdict) + (' A fit repairs this by itself.' if repairs.options.check is True else '')
-    elif found: yield 'The precision is not to blame. Mend the data or the model, and check again.'
-    elif kept: yield f"With {messages.listed(kept)} in fp32."
-    spared = [label(name, repairs.learn.model) for name in verdict.spared]
+    if verdict.fallback: yield f'No repair makes {mode} safe.'
+    elif found and not verdict.repairs: yield 'The precision is not to blame. Mend the data or the model, and check again.'
+    elif kept and not found: yield f"With {messages.listed([label(name, model) for name in kept])} in fp32."
+    if advice: yield advice
+    spared = [label(name, model) for name in verdict.spared]
     if spared: yield f"These save their activations in 16 bits, since 8 would spoil their gradients: {', '.join(spared)}."
     if verdict.agreement: yield f"{'With that, against' if found else 'Against'} fp32: {in_words(verdict.agreement)}."
 
 def _headline(verdict:Verdict) -> str:
     if not verdict.findings: return 'safe'
-    return 'not safe as it stands' if verdict.repairs else 'cannot be judged'
+    return 'not safe without a repair' if verdict.repairs else 'cannot be judged'
 
 class AMPCheck:
-    "The result of `check_amp`. It is truthy if the mode is safe as the learner stands."
-    def __init__(self, verdict:Verdict, repairs:Repairs, layers:dict[str, Layer]):
-        self.amp_mode, self.findings, self.spared = repairs.mode, verdict.findings, verdict.spared
-        self.keep_fp32 = repairs.made() | verdict.keep_fp32
+    "The result of `check_amp`. It is truthy if the mode is safe with no new repair."
+    def __init__(self,
+        verdict:Verdict,
+        model:nn.Module,
+        mode:AMPMode,
+        layers:dict[str, Layer],
+        keep_fp32:dict[str, str],
+        kept:Collection[str], # What was in fp32 already
+        advice:str
+    ):
+        self.amp_mode, self.findings, self.spared, self.keep_fp32 = mode, verdict.findings, verdict.spared, keep_fp32
         self.items, self.predictions, self.changed, self.loss, self.fp32_loss = map(verdict.agreement.get, FIGURES)
         self._layers, self._errors = layers, verdict.errors
-        title = f"{repairs.mode} on {device_name(model_device(repairs.learn.model))}: {_headline(verdict)}"
+        title = f"{mode} on {device_name(model_device(model))}: {_headline(verdict)}"
         rows = [[_KINDS[f.kind], f.module or '', f.reason.replace('`', "'")] for f in verdict.findings[:8]]
-        self._table = Table(title, ['problem', 'repair', 'detail'], rows, [*_notes(verdict, repairs)])
+        self._table = Table(title, ['problem', 'repair', 'detail'], rows, [*_notes(verdict, model, mode, kept, advice)])
 
     def __bool__(self) -> bool: return not self.findings
     def __repr__(self) -> str: return repr(self._table)
@@ -83,9 +91,9 @@ class _NoStep(Callback):
     order = MixedPrecision.order + 1
     def before_step(self) -> None: raise CancelBatchException()
 
-def _run_checked(dry:DryRun, mode:AMPMode, batch:Any, stage:str, with_loss:bool, undo:Undo) -> Verdict:
+def _run_checked(dry:DryRun, mode:AMPMode, batch:Any, stage:str, with_loss:bool, keep_fp32:Collection[str], undo:Undo) -> Verdict:
     learn, repairs = dry.learn, repairs_for(dry.learn, mode)
-    precision = MixedPrecision(mode, keep_fp32=repairs.asked(), fused=False, lean=['activations'] if repairs.quantizes else False)
+    precision = MixedPrecision(mode, keep_fp32=[*repairs.asked(), *keep_fp32], fused=False, lean=['activations'] if repairs.quantizes else False)
     work_on_a_copy(learn, undo)
     repairs.note(checked=None, fallback=None, spared={}, repairs=repairs.made() | repairs.off())
     state_of(learn).data['scaler'] = {}
@@ -110,20 +118,25 @@ def examine(
     batch:Any,
     ranks:Ranks,
     stage:str='train', # Or 'validate', for the forward pass alone in evaluation mode
-    with_loss:bool=True
+    with_loss:bool=True,
+    keep_fp32:Collection[str]=() # Besides what the learner keeps in fp32
 ) -> Verdict:
     "What a fit's check finds in `batch`, on any of `ranks`"
     dry.find_handlers(batch, stage, with_loss)
     with Undo() as undo:
         mute_warnings(undo.append)
         undo.shadow(dry.learn, _ranks=ranks)  # The model has no DDP around it here.
-        verdict = _run_checked(dry, mode, batch, stage, with_loss, undo)
+        verdict = _run_checked(dry, mode, batch, stage, with_loss, keep_fp32, undo)
     if not (verdict.findings or verdict.agreement):
         raise RuntimeError("A callback cancelled the first training batch, so there was nothing to check. Remove it for this call.")
     return Verdict([verdict.also_in_fp32]) if verdict.also_in_fp32 else verdict
 
 # %% ../../nbs/api/tools/02_check.ipynb #387b9cf6
 def _loss_scale(learn:Learner) -> float: return learn.scaler.loss_scale
+
+def _advice(verdict:Verdict, repairs:Repairs) -> str:
+    is_automatic = verdict.repairs and not verdict.fallback and repairs.options.check is True
+    return repairs.advice(verdict) + (' A fit repairs this by itself.' if is_automatic else '')
 
 @patch
 @tidy
@@ -147,6 +160,7 @@ def check_amp(self:Learner,
         if dl is not None and len(self.dls.train) and not verdict.findings:
             cannot_train = ranks.any(not has_targets(self, batch) or count_items(batch) < 2)
             if not cannot_train: verdict = examine(dry, mode, batch, ranks)
-        result = AMPCheck(verdict, repairs_for(self, mode), layers)
+        repairs = repairs_for(self, mode)
+        result = AMPCheck(verdict, self.model, mode, layers, repairs.made() | verdict.keep_fp32, repairs.named(), _advice(verdict, repairs))
     if verbose: result._table.show()
     return result

@@ -12,36 +12,76 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 import torch
+from torch import Tensor, nn
 import fastai.callback.fp16 as fastai_fp16
 from fastai.learner import Learner
 from fastcore.basics import patch
-from ..cast.fp32 import SafeBCE
+from ..cast.fp32 import SafeBCE, outside_autocast
 from ..cast.layout import is_view_error, layout_modules
 from ..cast.policy import CastPolicy
+from ..optim.own import OwnScaler, TrueGradientHook, is_scaling, prepare_for_own_backward
+from ..optim.scaler import ScaledLoss
 from .tuned import set_cuda_flags
 from ..train.changes import follow_model
 from ..train.loop import guard_of
 from ..train.plugin import layout_of, precision_of
 from ..train.repairs import Repairs
+from ..train.state import state_of
 from ..utils.hardware import model_device, require
 from ..utils.modes import AMPMode
+from ..utils.ranks import Ranks
+from ..utils.tensors import floats, upcast
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/tools/09_context.ipynb #858438f6
-class _UsersCode(SafeBCE):
-    "A backward pass under autocast would round the gradients of the fp32 layers to 16 bits, so it steps outside"
-    def __init__(self, device_type:str): self.device_type = device_type
-    def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
-        if func not in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad): return super().__torch_function__(func, types, args, kwargs)
-        with torch.autocast(self.device_type, enabled=False): return func(*args, **(kwargs or {}))
+def _as_one(outputs:Any, gradients:Any) -> tuple[Tensor, Tensor]|None:
+    "The outputs from which a backward pass starts as one fp32 vector, and their gradients as another. `None` unless all are ordinary."
+    outputs = [*outputs] if isinstance(outputs, (list, tuple)) else [outputs]
+    gradients = [*gradients] if isinstance(gradients, (list, tuple)) else [gradients]*len(outputs)
+    if len(floats(outputs)) != len(outputs) or len(gradients) != len(outputs): return None
+    if any(isinstance(t, ScaledLoss) or not t.requires_grad for t in outputs): return None
+    gradients = [torch.ones_like(t) if grad is None and t.numel() == 1 else grad for t, grad in zip(outputs, gradients)]
+    if any(grad is None or grad.shape != t.shape for t, grad in zip(outputs, gradients)): return None  # torch has the error for these.
+    def joined(parts:list[Tensor]) -> Tensor: return torch.cat([upcast(t.as_subclass(Tensor)).flatten().to(outputs[0].device) for t in parts])
+    with torch.enable_grad(): return joined(outputs), joined(gradients)
 
+_BACKWARD = {Tensor.backward: 'gradient', torch.autograd.backward: 'grad_tensors', torch.autograd.grad: 'grad_outputs'}  # With the name of that argument
+
+class _UsersCode(SafeBCE):
+    "Sees the torch calls inside the block. It refuses an export, and runs a backward pass as a fit would."
+    def __init__(self, model:nn.Module, scaler:OwnScaler|None):
+        self.model, self.scaler = model, scaler
+        self.ddp: Any = None  # The one that has run since the last backward pass
+
+    def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_exporting() or torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+            raise RuntimeError("An export inside `amp_ctx` would lose the casts that autocast makes. "
+                               "Leave the block, and export `learn.half_model()` or call `learn.export_onnx()`.")
+        if func in _BACKWARD: return outside_autocast(self._backward, func, args, kwargs)  # Or the fp32 layers' gradients would be rounded.
+        if self.scaler and not torch.compiler.is_compiling():
+            self.ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module() or self.ddp
+            if func is Tensor.register_hook and not args[0].is_leaf: return func(args[0], TrueGradientHook(args[1]))
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _backward(self, func:Any, args:tuple, kwargs:dict) -> Any:
+        is_batched = kwargs.get('is_grads_batched') or torch._C._are_functorch_transforms_active()
+        options = {**kwargs}
+        gradients = options.pop(_BACKWARD[func], None)
+        start = _as_one(args[0], gradients) if self.scaler and not (is_batched or is_scaling()) else None
+        if not (self.scaler and start): return func(*args, **kwargs)
+        if func is torch.autograd.grad: return self.scaler.grad(*start, args[1], **options)
+        ranks, self.ddp = Ranks.of(self.ddp) if self.ddp else Ranks(), None
+        return self.scaler.backward(*start, [*self.model.parameters()], ranks, **options)
+
+# %% ../../nbs/api/tools/09_context.ipynb #cd11b4db
 def _policy(learn:Learner) -> CastPolicy|None:
     "How the learner's batches compute, with autocast's cache off by default"
     guard, precision, device = guard_of(learn), precision_of(learn), model_device(learn.model)
     if guard:
         options = guard._options()
         if options.mode: require(device, options.mode)
-        if options.check: follow_model(learn)
+        follow_model(learn)
         policy = Repairs(learn, options).policy()
     elif isinstance(precision, fastai_fp16.MixedPrecision) and device.type == 'cuda': policy = CastPolicy(learn.model, AMPMode(precision.amp_mode))
     else: return None
@@ -53,7 +93,7 @@ def _policy(learn:Learner) -> CastPolicy|None:
 @patch
 @contextmanager
 def amp_ctx(self:Learner) -> Iterator[None]:
-    "A context in which `learn.model` runs in the learner's mode and layout, with its kernels and its fp32 layers"
+    "A context in which `learn.model` runs in the learner's mode and layout, with its kernels, its fp32 layers and a loss scale"
     layout, tuned, policy = layout_of(self), vars(self).get('tuned'), _policy(self)
     is_last = layout and not layout._is_off
     with Undo() as undo:
@@ -62,7 +102,8 @@ def amp_ctx(self:Learner) -> Iterator[None]:
         if policy:
             policy.install(undo)
             undo.enter(policy.autocast)
-            undo.enter(_UsersCode, policy.device.type)
+            if policy.scales_loss: undo.share('own backward', prepare_for_own_backward)
+            undo.enter(_UsersCode, self.model, state_of(self).own_scaler if policy.scales_loss else None)
         try: yield
         except RuntimeError as e:
             if not (is_last and is_view_error(e)): raise

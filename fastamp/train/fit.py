@@ -38,8 +38,8 @@ from .repairs import Repairs
 from .room import Room
 from .state import state_of
 from ..utils.hardware import model_device, require
-from ..utils.modes import AMPMode, is_16bit
-from ..utils.modules import SCALE, is_opaque
+from ..utils.modes import is_16bit
+from ..utils.modules import is_opaque
 from ..utils.ranks import Ranks
 from ..utils.rollback import Rollback
 from ..utils.snapshot import rng_restorers
@@ -114,7 +114,7 @@ class Fit:
         if self._identities() != self.planned_for[0]: self.plan(self.learn.training)
 
     def _plan_scaler(self) -> None:
-        scale_state, scales = self.state.data['scaler'], self.policy.mode is AMPMode.FP16 and SCALE not in self.policy.off
+        scale_state, scales = self.state.data['scaler'], self.policy.scales_loss
         if self.scaler.state is not scale_state or self.scaler.is_enabled() != scales:
             self.scaler = LossScaler(scale_state, scales, **self.options.scaler_kwargs)
         static_graph = any(m.static_graph for m in self.learn.model.modules() if isinstance(m, nn.parallel.DistributedDataParallel))

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastai.learner import Learner
 from ..budget.planner import Plan
 from ..check.outcomes import Agreement
+from ..optim.own import OwnScaler
 from ..optim.scaler import ScaleState
 from . import messages
 from ..utils.display import warn
@@ -25,7 +26,7 @@ from ..utils.modes import AMPMode
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/train/04_state.ipynb #e69d5719
-VERSION, FORMAT = '0.3.0', 4
+VERSION, FORMAT = '0.3.0', 5
 
 class Seen(TypedDict):
     "What the checked batches of training, or of predicting, have been like"
@@ -121,6 +122,7 @@ class StateDict(TypedDict):
     modes: dict[str, int]
     lost: float  # Steps' worth of updates that 16-bit weights rounded away, in a run of an earlier release
     scaler: ScaleState
+    keep_fp32: list[str]  # The modules that the user's latest `keep_fp32=` selected
     checks: dict[str, Checked]
     ran: Ran
     history: History
@@ -130,7 +132,7 @@ def stored(plan:Plan) -> StoredPlan: return StoredPlan(parts=sorted(plan.parts),
 def as_plan(plan:StoredPlan) -> Plan: return Plan(frozenset(plan['parts']), plan['blocks'], plan['pieces'])
 
 def new_state() -> StateDict:
-    return StateDict(version=FORMAT, steps=0, skipped=0, streak=0, modes={}, lost=0., scaler={}, checks={}, ran={}, budget={},
+    return StateDict(version=FORMAT, steps=0, skipped=0, streak=0, modes={}, lost=0., scaler={}, keep_fp32=[], checks={}, ran={}, budget={},
                      history=History(width=1, spans=[], repairs=[]))
 
 # %% ../../nbs/api/train/04_state.ipynb #1b170dce
@@ -161,6 +163,10 @@ def _from_version_2(old:dict) -> dict:
 
 def _from_version_3(old:dict) -> dict: return old | dict(version=4, budget={}, ran=old['ran'] and old['ran'] | dict(memory={}))
 
+def _from_version_4(old:dict) -> dict:
+    "What the user had asked for is known from the latest step"
+    return old | dict(version=5, keep_fp32=[name for name, why in old['ran'].get('keep_fp32', {}).items() if why == 'asked for with keep_fp32'])
+
 def _is_sound(data:Any) -> bool:
     if not _fits(data, StateDict): return False
     history = data['history']
@@ -172,6 +178,7 @@ def migrate(data:Any) -> StateDict:
         if data['version'] == 1: data = _from_version_1(data)
         if data['version'] == 2: data = _from_version_2(data)
         if data['version'] == 3: data = _from_version_3(data)
+        if data['version'] == 4: data = _from_version_4(data)
     if isinstance(data, dict) and _fits(data.get('version'), int) and data['version'] > FORMAT: warn(messages.newer_format(data['version'], FORMAT))
     elif _is_sound(data): return data
     else: warn(messages.damaged_state())
@@ -196,6 +203,7 @@ class AMPState:
         self.predicted = 0  # Batches outside a fit, since the weights last changed
         self.step_cancelled = False  # For a fit with no guard: has a callback cancelled the present step?
         self.last_iter = math.inf  # And the batch of its latest step
+        self.own_scaler = OwnScaler()  # For backward passes inside `amp_ctx`
 
     def count_step(self, mode:AMPMode|None, scale:float|None=None, skipped:bool=False) -> None:
         "Count a step that was tried at `scale`, which is `None` if no guard watched it"

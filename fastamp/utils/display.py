@@ -30,7 +30,7 @@ def mute_warnings(later:Callable[[Callable], Any]) -> None:
     later(partial(_muted.set, _muted.get()))
     _muted.set(True)
 
-def one_line(error:Exception) -> str: return textwrap.shorten(f'{type(error).__name__}: {error}', 200, placeholder=' …')
+def one_line(error:BaseException) -> str: return textwrap.shorten(f'{type(error).__name__}: {error}', 200, placeholder=' …')
 
 # %% ../../nbs/api/utils/01_display.ipynb #549bede3
 def in_units(n:float) -> str:

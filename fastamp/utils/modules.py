@@ -4,15 +4,18 @@
 
 # %% auto #0
 __all__ = ['LOSS', 'LAYOUT', 'TF32', 'SCALE', 'KERNELS', 'SWITCHES', 'unwrap', 'named_modules', 'is_stock', 'is_compiled',
-           'is_opaque', 'is_inside', 'is_layer', 'label', 'patterns', 'resolve', 'renamed', 'outline', 'final_modules']
+           'is_opaque', 'is_inside', 'is_layer', 'with_children', 'attention_around', 'covers', 'label', 'patterns',
+           'resolve', 'renamed', 'outline', 'final_activations']
 
 # %% ../../nbs/api/utils/06_modules.ipynb #516f146f
 import zlib
+from collections.abc import Collection
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 from torch import nn
 from torch.jit import ScriptModule
+from fastai.layers import SigmoidRange
 
 # %% ../../nbs/api/utils/06_modules.ipynb #9836bc24
 _PARALLEL = nn.DataParallel, nn.parallel.DistributedDataParallel
@@ -52,6 +55,20 @@ def is_layer(m:nn.Module) -> bool:
     children = [child for k, child in m.named_children() if k != 'parametrizations']
     return not children or any(True for _ in m.parameters(recurse=False)) and not any(True for child in children for _ in child.parameters())
 
+def with_children(module:nn.Module) -> list[nn.Module]:
+    "`module` and all inside it that Python calls. To change how it runs, change them all: a parent may loop over a container and never call it."
+    if isinstance(module, ScriptModule): return [module]
+    return [module, *(m for child in module.children() for m in with_children(child))]
+
+def attention_around(model:nn.Module, names:Collection[str]) -> list[str]:
+    "Each `MultiheadAttention` whose `out_proj` is among `names`. It uses that layer's weights, and never calls it."
+    return [name for name, m in named_modules(model).items() if isinstance(m, nn.MultiheadAttention) and f'{name}.out_proj'.lstrip('.') in names]
+
+def covers(model:nn.Module, names:Collection[str]) -> bool:
+    "Whether every layer of `model` is inside one of the modules `names`"
+    layers = [name for name, m in named_modules(model).items() if is_layer(m)]
+    return all(any(is_inside(layer, name) for name in names) for layer in layers)
+
 def label(name:str, model:nn.Module) -> str:
     "What a message calls the module `name` of `model`"
     if name == LOSS: return 'the loss'
@@ -75,7 +92,7 @@ def _matches(pattern:Any, modules:dict[str, nn.Module]) -> list[nn.Module]:
     return [modules[pattern]] if pattern in modules else [m for name, m in modules.items() if fnmatchcase(name, pattern)]
 
 def _no_match(pattern:Any, modules:dict[str, nn.Module]) -> str:
-    if isinstance(pattern, nn.Module): return f"The {type(pattern).__name__} given to `keep_fp32` is not part of this model. Pass a module of `learn.model`."
+    if isinstance(pattern, nn.Module): return f"The {type(pattern).__name__} given to `keep_fp32` is not part of this model. Pass one that is, or a name."
     by_class = isinstance(pattern, type)
     wanted, known = (pattern.__name__, {type(m).__name__ for m in modules.values()}) if by_class else (pattern, set(modules) - {''})
     closest = [n for n in modules if n.endswith('.' + wanted)][:3] or get_close_matches(wanted, sorted(known), 3, 0)
@@ -106,11 +123,17 @@ def outline(model:nn.Module) -> int:
     return zlib.crc32(repr(parts).encode())
 
 # %% ../../nbs/api/utils/06_modules.ipynb #c84ca530
-def final_modules(model:nn.Module, kinds:tuple[type, ...]) -> list[nn.Module]:
-    "The modules of `kinds` that may come after the last layer with weights"
-    if isinstance(model, kinds): return [model]
+_FINAL = nn.Sigmoid, nn.Softmax, nn.Softmax2d, nn.Softmin, nn.LogSoftmax, nn.LogSigmoid, SigmoidRange
+
+def _final_modules(model:nn.Module) -> list[nn.Module]:
+    if isinstance(model, _FINAL): return [model]
     found = []
     for child in reversed(list(model if isinstance(model, nn.Sequential) else model.children())):
-        found += final_modules(child, kinds)
+        found += _final_modules(child)
         if isinstance(model, nn.Sequential) and any(p.ndim > 1 for p in child.parameters() if not nn.parameter.is_lazy(p)): break
     return found
+
+def final_activations(model:nn.Module) -> list[str]:
+    "The names of the sigmoids and softmaxes that may come after the last layer with weights"
+    final = _final_modules(model)
+    return [name for name, m in named_modules(model).items() if m in final]
