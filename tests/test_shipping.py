@@ -180,6 +180,14 @@ def test_onnx_keeps_more_layers_for_a_later_batch():
     assert_near(run_onnx(x*1e6), learn.model(x*1e6))
 
 
+def test_near_ties_among_features_are_no_reason_to_refuse():
+    learn, x = exportable(lambda: nn.Linear(8, 64))
+    learn.model.weight.data[1::2] = learn.model.weight.data[::2]*1.0001
+    learn.model.bias.data.zero_()
+    assert learn.export_half(dl=[x], verbose=False).changed <= 1
+    assert (load_learner('export.pkl').model(x).argmax(1) != learn.model(x).argmax(1)).sum() > 10
+
+
 def test_onnx_writes_nothing_that_is_wrong(monkeypatch):
     class Branches(nn.Linear):
         def forward(self, x): return super().forward(x if x.sum() > 0 else -x)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LARGE', 'FIGURES', 'Fault', 'percent', 'target_for', 'tables', 'column_errors', 'column_spreads', 'Column',
            'worst_column', 'loss_floor', 'loss_error', 'Agreement', 'in_words', 'predictions_in', 'answers',
-           'count_changed']
+           'near_ties', 'count_changed']
 
 # %% ../../nbs/api/check/04_outcomes.ipynb #e0c59fdf
 import math
@@ -143,15 +143,29 @@ def predictions_in(pred:Any) -> list[Tensor]:
     "The tensors of `pred` that are compared. A single number is a loss that the model returns."
     return [excerpt(t).as_subclass(Tensor) for t in floats(pred, objects=True) if t.ndim][:4]
 
-def answers(outputs:list[Tensor], targets:Any) -> np.ndarray:
-    "Up to 1,024 of the predicted classes, or of the predicted values"
-    if not outputs: return np.zeros(0, int)
+def _main_output(outputs:list[Tensor], targets:Any) -> tuple[Tensor, int|None]:
+    "The output that the answers come from, and the axis of its classes if it seems to hold their scores"
     labels = next((y for y in tensors_in(targets) if y.ndim and not y.is_nested), None)
     p = next((p for p in outputs if p.ndim > 1), outputs[0])
     axis = 1 if p.ndim > 3 and labels is None or labels is not None and p.shape[:1] + p.shape[2:] == labels.shape else -1
     are_scores = p.ndim > 1 and p.shape[axis] > 1 and not (labels is not None and labels.is_floating_point())
-    if are_scores: p = p.argmax(axis)
-    return to_numpy(sample(p, min(p.numel(), 1024))).astype(int if are_scores else float)
+    return p, axis if are_scores else None
+
+def _some(t:Tensor) -> np.ndarray: return to_numpy(sample(t, min(t.numel(), 1024)))
+
+def answers(outputs:list[Tensor], targets:Any) -> np.ndarray:
+    "Up to 1,024 of the predicted classes, or of the predicted values"
+    if not outputs: return np.zeros(0, int)
+    p, axis = _main_output(outputs, targets)
+    return _some(p) if axis is None else _some(p.argmax(axis)).astype(int)
+
+def near_ties(outputs:list[Tensor], targets:Any) -> np.ndarray:
+    "For each of the `answers`, whether the second class is 100 times nearer to the best than the median is. Among features, which only look like scores, many are."
+    p, axis = _main_output(outputs, targets)
+    if axis is None: return np.zeros(min(p.numel(), 1024), bool)
+    best, second = p.float().topk(2, axis).values.unbind(axis)
+    lead = best - p.float().median(axis).values  # A masked class would spoil a standard deviation.
+    return _some(best - second < lead.nan_to_num(posinf=0)/100).astype(bool)
 
 def count_changed(actual:np.ndarray, reference:np.ndarray, targets:Any=()) -> int:
     "How many classes differ, or how many values by a twentieth of their spread"

@@ -121,7 +121,7 @@ class Graph:
         names: dict[str, str] = {}
         for value in self.graph.inputs:
             for axis, size in enumerate(value.shape):
-                if not isinstance(size, int): names.setdefault(size.value, f'{value.name}_{axis}' if axis else 'batch')
+                if not isinstance(size, int): names.setdefault(size.value, f'{value.name}_axis_{axis}' if axis else 'batch')
         for value in (*self.graph.inputs, *(output for node in self.graph.all_nodes() for output in node.outputs)):
             if value.shape is not None: value.shape = type(value.shape)([size if isinstance(size, int) else names.get(size.value) for size in value.shape])
 

@@ -17,6 +17,8 @@ from fastcore.foundation import L
 from fastcore.xtras import is_listy
 
 # %% ../../nbs/api/tools/13_interface.ipynb #17c3fabd
+_ONLY_READ = 'noop', 'ToTensor', 'ItemGetter', 'AttrGetter', 'ColReader', 'PILBase.create', '<lambda>'
+
 def _plain(value:Any) -> Any:
     "A category as JSON can hold it"
     value = value.item() if hasattr(value, 'item') else value
@@ -41,8 +43,8 @@ def _transforms(dl:Any, position:int) -> list:
     return [t for pipeline in pipelines for t in getattr(pipeline, 'fs', []) if getattr(t, 'split_idx', None) != 0]
 
 def _describe_transform(t:Any) -> str:
-    name, size = t.name.partition(' ')[0].rstrip(':'), getattr(t, 'size', None)
-    return f"{name} ({t.method})" if size is not None and hasattr(t, 'method') else name
+    name = t.name.partition(' ')[0].rstrip(':').rpartition('<locals>.')[2]
+    return f"{name} ({t.method})" if hasattr(t, 'method') else name  # A resize may crop, pad or squish.
 
 def _loader_steps(dl:Any, position:int, x:Tensor) -> dict:
     steps: dict = dict(transforms=[])
@@ -51,7 +53,8 @@ def _loader_steps(dl:Any, position:int, x:Tensor) -> dict:
         elif not isinstance(x, TensorImage): continue  # Those two leave other tensors alone.
         elif isinstance(t, IntToFloatTensor): steps['divide_by'] = float(t.div)
         else: steps |= dict(mean=t.mean.flatten().tolist(), std=t.std.flatten().tolist())
-    steps['transforms'] = [name for name in steps['transforms'] if name not in ('noop', 'ToTensor', 'ItemGetter')]
+    steps['transforms'] = [name for name in steps['transforms'] if name not in _ONLY_READ]
+    if isinstance(x, TensorImage) and x.shape[1:2] == (3,): steps['channels'] = 'RGB'
     return steps
 
 # %% ../../nbs/api/tools/13_interface.ipynb #27e8fb64
@@ -88,6 +91,7 @@ def describe(value:dict) -> str:
     if 'categories' in value: parts.append("Each is a position in that column's `categories`, or 0 if it is not there.")
     if 'fill' in value: parts.append(f"Fill missing values: {_some([f'{name} with {fill:.6g}' for name, fill in value['fill'].items()])}.")
     if 'transforms' in value: parts.append(f"Made by {', '.join(value['transforms'])}.")
+    if 'channels' in value: parts.append(f"The channels are {value['channels']}.")
     if 'divide_by' in value: parts.append(f"Divide the pixels by {value['divide_by']:g}.")
     if 'mean' in value: parts.append(f"Normalise: subtract the mean {_some(value['mean'])}, and divide by the std {_some(value['std'])}.")
     if 'changed_by_callback' in value: parts.append("Then change it as your callback's `before_batch` does.")

@@ -15,6 +15,7 @@ from ..check.outcomes import Agreement, FIGURES, in_words
 from ..check.plots import plot_history
 from ..train.messages import SWITCH_NAMES, shares
 from ..train.state import Checked, Ran, StateDict, state_of
+from ..utils.hardware import ARITHMETIC
 from ..utils.modules import SCALE
 
 # %% ../../nbs/api/tools/08_report.ipynb #24b62b71
@@ -60,18 +61,20 @@ class AMPReport:
     def _by_mode(self) -> str|None: return ', '.join(f'{n:,} {mode}' for mode, n in self.modes.items()) if len(self.modes) > 1 else None
 
     def _memory_rows(self) -> list[tuple[str, Any]]:
-        if not self.max_memory: rows = [('lean', ', '.join(self.lean))]
+        if not self.max_memory: rows = [('memory saved on', ', '.join(self.lean))]
         else: rows = [('memory', f'a step peaks at {in_units(self.peak)}, of a budget of {in_units(self.max_memory)}'), ('at that peak', shares(self.memory)),
-                      ('to fit it', self.plan)]
+                      ('to fit the budget', self.plan)]
         return [*rows, ('for the largest batches', self.larger_batches)]
 
     def _table(self) -> Table:
-        rows = [('mode', self.amp_mode or 'no training on record'), ('device', self.device), ('layout', self.layout), ('kernels', self.kernels),
-                ('weights', self.weights), ('optimizer state', self.optimizer), *self._memory_rows(),
-                ('steps', f'{self.steps:,}'), ('steps by mode', self._by_mode()), ('skipped', f'{self.skipped:,}'),
+        arithmetic = self.amp_mode != 'fp32' and ARITHMETIC.get(self.kernels)
+        weights = self.weights and self.weights.replace('with a remainder', 'plus 8 bits for small updates')
+        rows = [('mode', self.amp_mode or 'no training on record'), ('device', self.device), ('layout', self.layout),
+                ('16-bit arithmetic', arithmetic), ('weights', weights), ('optimizer state', self.optimizer), *self._memory_rows(),
+                ('steps', f'{self.steps:,}'), ('steps by mode', self._by_mode()), ('skipped steps', f'{self.skipped:,}'),
                 ('loss scale', self.loss_scale and f'{self.loss_scale:g}'),
                 ('check', self.check or (None if self._serving else 'not run')), ('against fp32', self._agreement and in_words(self._agreement)),
-                *((f"fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items()),
+                *((f"kept in fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items()),
                 *((f'without {SWITCH_NAMES[name]}', why) for name, why in self._off.items()),
                 *((f"16-bit activations: {name or 'the whole model'}", why) for name, why in self.spared.items()),
                 *((f'predicting in {mode}', entry['verdict']) for mode, entry in self._serving.items()),
@@ -93,5 +96,5 @@ class AMPReport:
 
 @patch
 def amp_report(self:Learner) -> AMPReport:
-    "What this learner's training really used, from the record of its steps"
+    "What this learner's training really used, by what its steps noted"
     return AMPReport(state_of(self).data)

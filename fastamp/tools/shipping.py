@@ -15,7 +15,7 @@ import numpy as np
 from torch import nn
 from fastai.learner import Learner
 from ..cast.policy import CastPolicy
-from ..check.outcomes import answers, column_errors, column_spreads, count_changed, predictions_in, tables, target_for
+from ..check.outcomes import answers, column_errors, column_spreads, count_changed, near_ties, predictions_in, tables, target_for
 from ..check.verdict import Verdict
 from .check import examine, repairs_for
 from ..train.changes import follow_model
@@ -57,6 +57,7 @@ class Predictions:
         self.items, self.are_scores = 0, True
         self._tables: list[list[np.ndarray]] = []
         self._answers: list[np.ndarray] = []
+        self._ties: list[np.ndarray] = []
 
     def add(self, pred:Any, inputs:Any, targets:Any) -> None:
         found = predictions_in(pred)
@@ -65,12 +66,19 @@ class Predictions:
         self.are_scores &= bool(tensors_in(targets)) and all(target_for(t, targets) is None for t in found)
         self._tables.append([table for t in found for table in tables(t)])
         self._answers.append(answers(found, targets))
+        self._ties.append(near_ties(found, targets))
 
     def tables(self) -> list[np.ndarray]:
         "The columns of each output"
         return [np.concatenate([table for table in same if table.shape[1] == same[0].shape[1]]) for same in zip(*self._tables)]
 
     def answers(self) -> np.ndarray: return np.concatenate(self._answers)
+
+    def count_changed(self, reference:'Predictions') -> int:
+        "How many answers differ, other than those that were a near tie"
+        actual, wanted = self.answers(), reference.answers()
+        if actual.shape == wanted.shape: actual = np.where(np.concatenate(reference._ties), wanted, actual)
+        return count_changed(actual, wanted)
 
     @np.errstate(all='ignore')
     def furthest_from(self, reference:'Predictions') -> int:
@@ -99,7 +107,7 @@ class Difference(NamedTuple):
 @np.errstate(all='ignore')
 def difference(actual:Predictions, reference:Predictions, kept:list[str]) -> Difference:
     moved = max(_moved(*pair, reference.are_scores) for pair in zip(reference.tables(), actual.tables()))
-    return Difference(reference.items, moved, len(reference.answers()), count_changed(actual.answers(), reference.answers()), kept)
+    return Difference(reference.items, moved, len(reference.answers()), actual.count_changed(reference), kept)
 
 def is_within(found:Difference, tolerance:float) -> bool:
     "One changed prediction is always allowed, since some item is usually near a tie"

@@ -115,7 +115,7 @@ def lean_shortfall(asked:Collection[str], parts:Collection[str], steps_compact:b
 def eager_kernel(name:str, why:str) -> str:
     return f"`lean` cannot use its Triton kernel `{name}` on this device ({why}). It uses torch's operators, which are slower and need a little more memory."
 
-_MEANS = dict(weights='compact weights', optimizer='8-bit optimizer state', activations='8-bit activations', logits='deferred logits')
+_MEANS = dict(weights='weights in fewer bits', optimizer='8-bit optimizer state', activations='8-bit activations', logits='logits in small chunks')
 
 def plan_in_words(plan:Plan, blocks:int) -> str:
     "For a model with that many `blocks`"
@@ -185,4 +185,4 @@ def newer_format(found:int, known:int) -> str:
     return (f"This was saved by a newer fastamp, in format version {found}; this one reads up to version {known}. {_AFRESH} "
             "Upgrade fastamp and load it again to keep them.")
 
-def damaged_state() -> str: return f"The fastamp record in this file is damaged. {_AFRESH}"
+def damaged_state() -> str: return f"The fastamp state in this file is damaged. {_AFRESH}"
