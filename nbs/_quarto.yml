@@ -23,11 +23,12 @@ website:
       - section: Tutorials
         contents: [tutorials/first.ipynb, tutorials/t5.ipynb, tutorials/grey.ipynb, tutorials/fast.ipynb, tutorials/budget.ipynb]
       - section: Guide
-        contents: [guide/how.ipynb, guide/checks.qmd, guide/memory.ipynb, guide/serving.qmd, guide/switching.qmd, guide/troubleshooting.qmd,
-                   guide/distributed.qmd, guide/checkpoints.qmd, guide/benchmarks.qmd, guide/contributing.qmd]
+        contents: [guide/how.ipynb, guide/switching.qmd, guide/checks.qmd, guide/outside.qmd, guide/memory.ipynb, guide/distributed.qmd,
+                   guide/checkpoints.qmd, guide/serving.qmd, guide/troubleshooting.qmd, guide/benchmarks.qmd, guide/contributing.qmd]
       - section: Reference
-        contents: [api/utils/03_modes.ipynb, api/precision.ipynb, api/layout.ipynb, api/tools/02_check.ipynb, api/tools/05_fast.ipynb,
-                   api/tools/07_batchsize.ipynb, api/tools/08_report.ipynb, api/tools/09_context.ipynb, api/tools/11_export.ipynb]
+        contents: [api/utils/03_modes.ipynb, api/precision.ipynb, api/layout.ipynb, api/tools/02_check.ipynb, api/tools/03_portable.ipynb,
+                   api/tools/05_fast.ipynb, api/tools/07_batchsize.ipynb, api/tools/08_report.ipynb, api/tools/09_context.ipynb, api/tools/11_export.ipynb,
+                   api/tools/12_half.ipynb, api/tools/15_onnx.ipynb]
       - section: Internals
         contents:
           - {section: utils, contents: api/utils/*.ipynb}
@@ -38,7 +39,8 @@ website:
           - {section: check, contents: api/check/*.ipynb}
           - {section: train, contents: api/train/*.ipynb}
           - section: tools
-            contents: [api/tools/01_tuned.ipynb, api/tools/04_race.ipynb, api/tools/06_growth.ipynb]
+            contents: [api/tools/01_tuned.ipynb, api/tools/04_race.ipynb, api/tools/06_growth.ipynb, api/tools/10_shipping.ipynb,
+                       api/tools/13_interface.ipynb, api/tools/14_graph.ipynb]
           - api/demo.ipynb
 
 metadata-files: [nbdev.yml]

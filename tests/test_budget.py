@@ -21,7 +21,7 @@ def one_wide_layer(): return nn.Sequential(nn.Conv2d(3, 64, 1), nn.GELU(), nn.Ad
 def weighty(): return nn.Sequential(nn.Linear(8, 512), *(nn.Linear(512, 512) for _ in range(12)), nn.Linear(512, 1))
 def images(model, device='cuda', **kwargs): return make(model, n=3, shape=(3, 32, 32), device=device, lr=1e-3, **kwargs)
 
-LEARNERS = {'language': (partial(new, 'cuda'), .25, 'deferred logits'), 'batchnorm': (partial(images, convolutions), .5, 'recomputed|8-bit activations'),
+LEARNERS = {'language': (partial(new, 'cuda'), .25, 'logits in small chunks'), 'batchnorm': (partial(images, convolutions), .5, 'recomputed|8-bit activations'),
             'one wide layer': (partial(images, one_wide_layer), .4, 'micro-batches'), 'weights': (partial(make, weighty, n=3, device='cuda', lr=1e-5), .65, 'optimizer')}
 
 
@@ -150,7 +150,7 @@ def test_a_later_larger_batch_keeps_the_budget(card, highest, silent):
     learn = new('cuda', (8,)*9 + (128, 8), valid=[tokens(12, 128)]).to_bf16(max_memory=budget)
     highest()
     learn.fit(1)
-    assert highest() <= budget and learn.amp_report().plan == 'nothing' and 'deferred logits' in learn.amp_report().larger_batches
+    assert highest() <= budget and learn.amp_report().plan == 'nothing' and 'logits in small chunks' in learn.amp_report().larger_batches
 
 
 @pytest.mark.parametrize('model', [deep, convolutions])
@@ -231,7 +231,7 @@ def test_one_long_batch_loses_no_step(cbs, mode, card, highest):
     got, report, warned, ours = trained()
     torch.testing.assert_close(got, want, rtol=2e-3, atol=0)
     assert (ours - weights).abs().mean() < 2e-6 and (report.steps, report.skipped, report.check) == (plain.steps, 0, 'safe')
-    assert len(warned) == 1 and 'Training batch 3 ran out of memory' in warned[0] and 'deferred logits' in report.larger_batches
+    assert len(warned) == 1 and 'Training batch 3 ran out of memory' in warned[0] and 'logits in small chunks' in report.larger_batches
 
 
 def test_a_large_validation_batch(card, highest):

@@ -167,7 +167,7 @@ def test_a_damaged_record_loads_its_weights_with_a_warning(damage):
     saved = torch.load(path := learn.save('m'), weights_only=False)
     saved['opt']['fastamp'] = damage(saved['opt']['fastamp'])
     torch.save(saved, path)
-    with pytest.warns(UserWarning, match='fastamp record in this file is damaged'): other = make(seed=1).to_fp16().load('m')
+    with pytest.warns(UserWarning, match='fastamp state in this file is damaged'): other = make(seed=1).to_fp16().load('m')
     assert_same(state(other), state(learn))
     other.fit(1)
     assert other.amp_report().steps == 6

@@ -63,7 +63,7 @@ class Logits(Tensor):
             result = None if in_custom_function() else _without_values(func, name, args, kwargs)  # A shortcut would pass by that function's `backward`.
             if result is not None: return result
         if name in ('register_hook', 'retain_grad', 'grad') and any(t.has_been_bypassed for t in tensors_of(args) if isinstance(t, Logits)):
-            raise NeedsWholeLogits("The gradient of deferred logits is never made, so it cannot be read. Leave 'logits' out of `lean`.")
+            raise NeedsWholeLogits("The gradient of logits that come in chunks is never made, so it cannot be read. Leave 'logits' out of `lean`.")
         return func(*map_args(Logits.whole, Logits, args), **map_args(Logits.whole, Logits, kwargs))
 
     @classmethod
@@ -94,7 +94,8 @@ class _Deferred(torch.autograd.Function):
     @staticmethod
     def backward(ctx:Any, grad:Tensor) -> tuple:  # type: ignore[override]
         scores = ctx.scores
-        if ctx.writes and ctx.writes.has_grown(): raise NeedsWholeLogits("The gradient of deferred logits is never made, and these were written to.")
+        if ctx.writes and ctx.writes.has_grown():
+            raise NeedsWholeLogits("The gradient of logits that come in chunks is never made, and these were written to.")
         hidden, weight, bias = (t if t is None else t.detach().requires_grad_() for t in (scores.hidden, scores.head.matrix(), scores.bias))
         with torch.enable_grad(): logits = scores._replace(hidden=hidden, bias=bias).dense(weight)
         return *gradients_of(logits, (hidden, weight, bias), grad, ctx.needs_input_grad), None, None

@@ -286,6 +286,7 @@ class Search:
 def as_typed(precision:MixedPrecision, learn:Learner) -> dict:
     "The options of `precision` that are not defaults, as plain values"
     kept = [name for wanted in precision.keep_fp32 for name in ([wanted] if isinstance(wanted, str) else resolve(learn.model, wanted, strict=False))]
+    if not precision._chooses: kept = kept or state_of(learn).data['keep_fp32']
     options = dict(lean=precision.lean == PARTS or [*precision.lean], keep_fp32=kept, autocast_kwargs=precision.autocast_kwargs, log=precision.log)
     options['max_memory'] = precision.max_memory
     options = {name: value for name, value in options.items() if value} | precision.kwargs

@@ -45,7 +45,7 @@ def device_name(device:torch.device) -> str:
     if device.type == 'cpu': return f"CPU ({torch.cpu.get_capabilities().get('cpu_name') or platform.machine()})"
     return torch.get_device_module(device).get_device_name(device) if device.type in ('cuda', 'xpu') else device.type.upper()
 
-ARITHMETIC: dict[Any, str] = {'native': 'native', 'widened': 'not native, so computed in fp32 and rounded', 'emulated': 'emulated', None: 'not supported'}
+ARITHMETIC: dict[str|None, str] = {'native': 'native', 'widened': 'not native, so computed in fp32 and rounded', 'emulated': 'emulated', None: 'not supported'}
 
 def describe(device:torch.device) -> str:
     "One line on what `device` does natively"
