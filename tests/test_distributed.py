@@ -37,5 +37,5 @@ def test_ranks_agree():
     assert summary('later') == (1, 11, ['0']) and summary('named') == (0, 12, ['3']) and 'Tuned' in first['tuned']['extra'][0]
     assert summary('saved')[2] == ['0'] and first['scale']['scale'] == 4 and 'could not run' in first['failing']['warnings'][0]
     assert summary('error') == (0, 12, ['4']) and summary('grown') == (0, 12, ['0'])
-    assert summary('lean_again') == (0, 12, []) and 'remainder' in first['lean_again']['held'] and first['lean_again']['extra'] == ['Parameter']
-    assert summary('lean') == (1, 11, []) and 'remainder' in first['lean']['held'] and '0' in summary('lean_repaired')[2]
+    assert summary('lean_again') == (0, 12, []) and 'plus 8 bits' in first['lean_again']['held'] and first['lean_again']['extra'] == ['Parameter']
+    assert summary('lean') == (1, 11, []) and 'plus 8 bits' in first['lean']['held'] and '0' in summary('lean_repaired')[2]

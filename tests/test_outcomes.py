@@ -75,7 +75,7 @@ def test_the_report_shows_a_repair_made_after_the_last_step():
     learn = make(linear).to_fp16()
     learn.fit(1)
     with pytest.warns(UserWarning, match='The 6 steps so far ran without that'): learn.get_preds(dl=[(torch.randn(4, 8)*1e6,)])
-    assert 'predicting in fp16, fp32: 0' in repr(learn.amp_report()) and kept(learn) == []
+    assert 'kept in fp32 to predict in fp16: 0' in repr(learn.amp_report()) and kept(learn) == []
 
 
 def test_a_floor_that_shows_only_as_the_loss_falls():

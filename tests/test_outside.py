@@ -58,6 +58,32 @@ def test_a_wrong_backward_kernel_is_found_in_one_call(mode):
     with broken_convolutions('noise', backward=True): assert findings(check_amp(learn.model, counted(learn), mode)) == [('kernel', '0'), ('kernel', '3')]
 
 
+@pytest.mark.parametrize('form', [lambda loss: loss.reshape(1), lambda loss: (loss.detach(), loss)])
+def test_the_backward_pass_of_a_loss_in_any_form_is_checked(form):
+    learn = around(Scale(1., 1e-20))
+    loss = counted(learn)
+    result = check_amp(learn.model, lambda: form(loss()), verbose=False)
+    assert findings(result) == [('gradient', '0')] and 'init_scale' not in repr(result)
+
+
+def test_a_gradient_penalty(mode):
+    set_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(16, 8, requires_grad=True)
+    def penalty(): return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+    result = check_amp(model, penalty, mode, verbose=False)
+    assert result and result.fp32_loss == pytest.approx(penalty().item())
+
+
+def test_a_cache_that_the_model_fills_is_as_it_was_for_each_run():
+    class Cached(nn.Sequential):
+        def forward(self, x, cache):
+            if not cache: cache.append(self[0](x))
+            return self[2](self[1](cache[0]))
+    (net, x, _), cache = hot(), []
+    model = Cached(*net[:3])
+    assert findings(check_amp(model, lambda: model(x, cache) + model(x, cache), verbose=False)) == [('overflow', '0')] and len(cache) == 1
+
+
 class Output(nn.Module):
     "Returns its loss beside its prediction, as the models of Transformers do, and keeps a penalty as an attribute"
     def __init__(self, net): super().__init__(); self.net = net
@@ -112,8 +138,10 @@ def test_a_loss_that_needs_fp32():
     (lambda m, x: check_amp(m, m(x)), TypeError, 'lambda'), (lambda m, x: check_amp(make(), lambda: m(x)), TypeError, r'learn.check_amp'),
     (lambda m, x: check_amp(m, lambda: m(x).sum().item()), TypeError, 'not float'), (lambda m, x: check_amp(m, lambda: x), ValueError, 'has not called'),
     (lambda m, x: check_amp(m, lambda: m(x), 'fp8'), ValueError, 'bf16'), (lambda m, x: check_amp(m, lambda: m(x[:, :3])), RuntimeError, 'shapes'),
+    (lambda m, x: check_amp(m, lambda: m(x).argmax()), TypeError, 'int64'),
+    (lambda m, x: check_amp(m, torch.autocast('cpu')(lambda: m(x))), ValueError, 'autocast of its own'),
     (lambda m, x: check_amp(m, lambda: m(x)[99]), IndexError, '99'), (lambda m, x: keep_fp32(m, '7'), ValueError, 'closest'),
-    (lambda m, x: check_amp(m, lambda: m(x).sum().backward()), TypeError, 'backward'), (lambda m, x: keep_fp32(nn.LazyLinear(1), ''), ValueError, 'lazy')])
+    (lambda m, x: check_amp(m, lambda: m(x).sum().backward()), ValueError, 'backward'), (lambda m, x: keep_fp32(nn.LazyLinear(1), ''), ValueError, 'lazy')])
 def test_bad_input(call, error, text):
     model, x, _ = hot()
     with pytest.raises(error, match=text): call(model, x)
@@ -158,6 +186,23 @@ def test_a_model_that_is_cast_to_16_bits_still_runs():
     want = model(x)
     keep_fp32(model, ['0', '2'])
     torch.testing.assert_close(model.half()(x.half()).float(), want, atol=5e-3, rtol=0)
+
+
+def test_16_bit_statistics_are_still_updated():
+    norm = nn.BatchNorm1d(4, momentum=1.).bfloat16()
+    keep_fp32(nn.Sequential(norm, nn.Linear(4, 4)), '0')
+    norm(torch.full((8, 4), 3.).bfloat16())
+    assert_same(norm.running_mean, torch.full((4,), 3.).bfloat16())
+
+
+def test_modules_whose_class_torch_has_made():
+    model, x, _ = hot()
+    nn.utils.parametrizations.weight_norm(model[0])
+    model[2] = torch.fx.symbolic_trace(nn.Sequential(model[2]))
+    keep_fp32(model, ['0', '2'])
+    assert_repaired(copy.deepcopy(model), model, x)
+    nn.utils.parametrize.remove_parametrizations(model[0], 'weight')
+    assert_repaired(model, model, x)
 
 
 def test_a_learner_honours_it_and_exports_it_as_a_choice():

@@ -22,10 +22,11 @@ def by_backward(y, x, w): y.sum().backward(); return x.grad, w.grad
 def by_grad(y, x, w): return torch.autograd.grad(y.sum(), [x, w])
 def with_a_gradient(y, x, w): y.backward(torch.ones_like(y), inputs=[x, w]); return x.grad, w.grad
 def from_several(y, x, w): torch.autograd.backward([y[0], y[1:]], [None, torch.ones_like(y[1:])]); return x.grad, w.grad
+def batched(y, x, w): return torch.autograd.grad(y, x, torch.eye(len(y), device=y.device)[..., None], is_grads_batched=True)
 def twice(y, x, w): y[0].backward(retain_graph=True); y[1].backward(); return x.grad, w.grad
 
 @pytest.mark.parametrize('size', [1e-12, 1, 1e7])
-@pytest.mark.parametrize('differentiate', [by_backward, by_grad, with_a_gradient, from_several, twice])
+@pytest.mark.parametrize('differentiate', [by_backward, by_grad, with_a_gradient, from_several, batched, twice])
 def test_gradients_of_any_size_are_true(differentiate, size, device):
     assert_as_in_fp32(lambda o, x: differentiate(o.model(x).float()*size, x, o.model[0].weight), make(smooth, shape=(3, 6, 6), device=device))
 
@@ -43,6 +44,29 @@ def test_every_kind_of_hook_gets_the_true_gradient_once(size, device):
             (model[4:](features)[0, 0].float()*size).backward()
         return [*seen, features.grad, x.grad]
     assert_as_in_fp32(work, make(smooth, shape=(3, 6, 6), device=device))
+
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x): return x.clone()
+    @staticmethod
+    def backward(ctx, grad): return grad.clamp(-.01, .01)
+
+def enlarged(h): h.register_hook(lambda grad: -1000*grad); return h
+
+@pytest.mark.parametrize('size', [1e-7, 1])
+@pytest.mark.parametrize('change', [Clip.apply, enlarged])
+def test_code_that_changes_the_gradient(change, size):
+    def work(learn, x):
+        h = learn.model[:2](x)
+        (learn.model[2:](change(h)).float().sum()*size).backward(inputs=[x, h])
+        return x.grad, h.grad
+    assert_as_in_fp32(work, make(smooth, shape=(3, 6, 6)))
+
+
+@pytest.mark.parametrize('transform', [lambda f: torch.func.vmap(torch.func.grad(f)), torch.func.grad, torch.func.jacrev])
+def test_torchs_transforms(transform):
+    assert_as_in_fp32(lambda o, x: [transform(lambda x: o.model(x.view(-1, 3, 6, 6)).float().sum()*1e-9)(x.detach())], make(smooth, shape=(3, 6, 6)))
 
 
 def test_a_gradient_penalty():
@@ -67,9 +91,8 @@ def test_a_loop_of_ones_own_seldom_repeats_a_pass():
     torch.testing.assert_close(trained(make(smooth, shape=(3, 6, 6)).to_fp16()), trained(make(smooth, shape=(3, 6, 6))), atol=2e-3, rtol=0)
 
 
-def test_torchs_errors_and_transforms_are_as_they_were():
-    learn = make(smooth, shape=(3, 6, 6))
-    assert_as_in_fp32(lambda o, x: [torch.func.vmap(torch.func.grad(lambda x: o.model(x[None]).float().sum()))(x.detach())], learn)
+def test_torchs_errors_are_as_they_were():
+    learn = make(smooth, shape=(3, 6, 6)).to_fp16()
     with learn.amp_ctx():
         y = learn.model(batch(learn)[0])
         with pytest.raises(RuntimeError, match='scalar outputs'): y.backward()

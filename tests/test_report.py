@@ -14,7 +14,7 @@ from fastamp.train.state import state_of
 def test_it_tells_what_ran_and_not_what_was_asked(mode):
     learn = make(cnn).to_channels_last(amp_mode=mode, keep_fp32='5', init_scale=256)
     learn.validate()
-    assert learn.amp_report().hyperparameters() == dict(steps=0, skipped_steps=0) and 'no training on record' in repr(learn.amp_report())
+    assert learn.amp_report().hyperparameters() == dict(steps=0, skipped_steps=0) and 'not trained yet' in repr(learn.amp_report())
     learn.fit(2, cbs=SaveModelCallback())
     report = learn.to_contiguous(to_fp32=True).amp_report()
     assert (report.amp_mode, report.layout, report.steps, report.skipped, list(report.keep_fp32), report.check) == (mode, 'channels_last', 12, 0, ['5'], 'safe')
@@ -92,7 +92,7 @@ def test_it_tells_the_whole_run():
     learn = make(lambda: nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 1)))
     learn.fit(1); learn.to_fp16().fit(2); learn.to_bf16(lean=True).fit(1)
     report = learn.amp_report()
-    assert (report.modes, report.weights, report.optimizer) == (dict(fp32=6, fp16=12, bf16=6), 'bf16 with a remainder, fp32', '8-bit, fp32')
+    assert (report.modes, report.weights, report.optimizer) == (dict(fp32=6, fp16=12, bf16=6), 'bf16 plus 8 bits, fp32', '8-bit, fp32')
     assert report.versions == dict(fastamp=version('fastamp'), torch=torch.__version__, fastai=version('fastai'))
     assert all(text in report.to_markdown() for text in ('6 fp32, 12 fp16, 6 bf16', report.weights, report.optimizer, f"fastai {version('fastai')}"))
     assert report.hyperparameters()['steps_by_mode'] == '6 fp32, 12 fp16, 6 bf16'

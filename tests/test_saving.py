@@ -128,5 +128,6 @@ def test_a_choice_of_fp32_layers_is_stored_until_the_next():
         assert kept(other.to_bf16(check=False)) == kept(other.to_fp16(check=False).to_channels_last(fused=False)) == ['0']
         assert kept(other.to_bf16(keep_fp32='3', check=False)) == kept(other.to_bf16(check=False)) == ['3']
         assert kept(other.to_bf16(keep_fp32=[], check=False)) == kept(other.to_bf16(check=False)) == []
-    small_learner().to_bf16(keep_fp32='3').load('first').save('second')
-    assert kept(small_learner().to_bf16(check=False).load('second')) == ['3']
+    assert kept(small_learner().to_bf16(keep_fp32='3').load('first').to_bf16(check=False)) == ['3']
+    (unfitted := small_learner()).to_bf16(keep_fp32='3').save('second')
+    assert kept(small_learner().to_bf16(check=False).load('second')) == ['3'] and unfitted.opt is None

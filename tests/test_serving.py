@@ -100,7 +100,7 @@ def test_a_learner_that_only_predicts_is_repaired(device):
     with caught() as warned: got = [predictions(learn.to_fp16(), x) for _ in range(2)]
     torch.testing.assert_close(got, [want]*2, atol=.01, rtol=0)
     assert len(warned) == 1 and 'now keeps `0`' in warned[0] and learn.amp_report().steps == 0
-    assert 'predicting in fp16, fp32: 0' in (table := repr(learn.amp_report())) and 'not run' not in table
+    assert 'kept in fp32 to predict in fp16: 0' in (table := repr(learn.amp_report())) and 'not run' not in table
     with pytest.raises(FloatingPointError): predictions(hot().to_fp16(check='raise'), x.cpu())
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx, onnxruntime, pandas as pd, pytest
 import torch.nn.functional as F
 from fastai.tabular.all import Categorify, FillMissing, TabularDataLoaders, tabular_learner
-from fastai.vision.all import CategoryBlock, DataBlock, ImageBlock, MaskBlock, Normalize, Resize, load_learner, resnet18, unet_learner, vision_learner
+from fastai.vision.all import CategoryBlock, DataBlock, ImageBlock, MaskBlock, Normalize, Resize, aug_transforms, load_learner, resnet18, unet_learner, vision_learner
 from helpers import *
 from test_check import Attention, RMSNorm, around
 from test_serving import Cancels, exportable, hot, inputs, repaired
@@ -47,12 +47,20 @@ class Recurrent(nn.LSTM):
 
 class Functional(nn.Module):
     "Its `forward` uses its weights directly, and writes into a tensor"
-    def __init__(self): super().__init__(); self.w, self.position = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.randn(1, 8))
-    def forward(self, x): return torch.zeros_like(x).index_add_(0, torch.arange(len(x)), (F.linear(x, self.w) + self.position).softmax(-1) @ self.w.T)
+    def __init__(self): super().__init__(); self.weight, self.position = nn.Parameter(torch.randn(8, 8)), nn.Parameter(torch.randn(1, 8))
+    def forward(self, x): return torch.zeros_like(x).index_add_(0, torch.arange(len(x)), (F.linear(x, self.weight) + self.position).softmax(-1) @ self.weight.T)
 
 class Island(nn.Linear):
     def forward(self, x):
         with torch.autocast('cpu', enabled=False): return super().forward(x.float()*1e6)/1e6
+
+class Centred(nn.Module):
+    "Its parameter is a statistic, which autocast never rounds"
+    def __init__(self, name): super().__init__(); self.name = name; setattr(self, name, nn.Parameter(torch.full((1, 8), 2011.7)))
+    def forward(self, x): return x.float() + 2011.7 - getattr(self, self.name)
+
+class Bag(nn.EmbeddingBag):
+    def forward(self, x): return super().forward(torch.arange(8).expand(len(x), 8), per_sample_weights=x.float())
 
 def with_a_huge_weight():
     layer = nn.Linear(8, 8)
@@ -63,7 +71,7 @@ def with_a_huge_weight():
     lambda: Recurrent(8, 8), Functional, lambda: Island(8, 8), lambda: nn.TransformerEncoderLayer(8, 2, 16), lambda: nn.utils.weight_norm(nn.Linear(8, 8)),
     lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)), lambda: torch.jit.script(nn.Linear(8, 8)), lambda: nn.BatchNorm1d(8), nn.PReLU,
     lambda: nn.Sequential(Scale(1000), RMSNorm()), lambda: Attention(fill=lambda dtype: -1e9), lambda: torch.compile(nn.Linear(8, 8), backend='eager'),
-    with_a_huge_weight])
+    with_a_huge_weight, lambda: Centred('mean'), lambda: Centred('weight'), lambda: Bag(8, 8, mode='sum')])
 @pytest.mark.parametrize('amp_mode', ['fp16', 'bf16'])
 def test_half_model_of_any_layer(layer, amp_mode):
     set_seed(0)
@@ -93,7 +101,8 @@ def test_a_model_that_no_repair_makes_safe_is_refused():
 
 
 @pytest.mark.parametrize('export', [lambda m, x: torch.export.export(m, (x,)), lambda m, x: torch.export.export(m, (x,), strict=True),
-                                    lambda m, x: torch.onnx.export(m, (x,), 'a.onnx'), lambda m, x: torch.onnx.export(m, (x,), 'a.onnx', dynamo=False)])
+                                    lambda m, x: torch.onnx.export(m, (x,), 'a.onnx'), lambda m, x: torch.onnx.export(m, (x,), 'a.onnx', dynamo=False),
+                                    lambda m, x: make().export_onnx()])
 def test_an_export_inside_amp_ctx_is_refused(export):
     learn = repaired()
     with pytest.raises(Exception, match='half_model'), learn.amp_ctx(): export(learn.model.eval(), inputs(learn))
@@ -117,7 +126,7 @@ def images(target_block, get_y, **kwargs):
     return block.dataloaders(range(16), bs=4, num_workers=0), pixels
 
 def test_onnx_of_a_vision_learner(capsys):
-    dls, pixels = images(CategoryBlock, lambda x: 'ab'[x[0, 0, 0] % 2], batch_tfms=Normalize.from_stats([.4, .5, .6], [.2, .3, .4]))
+    dls, pixels = images(CategoryBlock, lambda x: 'ab'[x[0, 0, 0] % 2], batch_tfms=[*aug_transforms(), Normalize.from_stats([.4, .5, .6], [.2, .3, .4])])
     learn = quiet(vision_learner(dls, resnet18, pretrained=False)).to_channels_last('bf16')
     learn.fit(1, 1e-5)
     learn.export_onnx()
@@ -125,6 +134,7 @@ def test_onnx_of_a_vision_learner(capsys):
     stored = {entry.key: json.loads(entry.value) for entry in onnx.load('export.onnx').metadata_props}
     (image,), (scores,) = stored['inputs'], stored['outputs']
     assert (image['shape'], scores['shape'], scores['activation'], scores['classes']) == (['batch', 3, 32, 32], ['batch', 2], 'softmax', ['a', 'b'])
+    assert image['transforms'] == ['Resize to 32 × 32 (a crop of the centre)'] and 'then' not in image
     assert 'subtract the mean [0.4, 0.5, 0.6]' in capsys.readouterr().out and os.fsencode(sys.prefix) not in Path('export.onnx').read_bytes()
     for few in pixels[:1, :32, :32], pixels[:7, :32, :32]:  # A server that knows only the file
         x = ((few/image['divide_by'] - image['mean'])/image['std']).transpose(0, 3, 1, 2).astype(image['dtype'])
@@ -135,7 +145,8 @@ def test_onnx_of_a_unet():
     dls, _ = images(MaskBlock(['a', 'b']), lambda x: x[..., 0] % 2)
     learn = quiet(unet_learner(dls, resnet18, pretrained=False, self_attention=True))
     learn.model(x := dls.one_batch()[0])  # Its hooks now hold activations.
-    learn.export_onnx(verbose=False)
+    scores, = learn.export_onnx(verbose=False).outputs
+    assert (scores['classes'], scores['axis']) == (['a', 'b'], 1)
     assert_half_the_size(learn)
     assert_near(run_onnx(x[:2]), learn.model.eval()(x[:2]))
 
@@ -178,6 +189,15 @@ def test_onnx_keeps_more_layers_for_a_later_batch():
     x = inputs(learn)
     with no_trace(learn): assert learn.export_onnx(dl=[x, x*1e6], verbose=False).keep_fp32 == ['0']
     assert_near(run_onnx(x*1e6), learn.model(x*1e6))
+
+
+def test_every_output_counts_and_a_small_layer_is_kept_if_that_helps():
+    class Heads(nn.Module):
+        def __init__(self): super().__init__(); self.wide, self.small = nn.Linear(8, 256), nn.Linear(8, 1)
+        def forward(self, x): return *self.wide(x).chunk(4, 1), self.small(x) + 15
+    learn = make(Heads, cbs=Callback(after_pred=lambda cb: setattr(cb.learn, 'pred', cb.pred[0]*2)))
+    result = learn.export_onnx(tolerance=.002, verbose=False)
+    assert result.keep_fp32 == ['small'] and len(result.outputs) == 5 and result.outputs[0]['changed_by_callback']
 
 
 def test_near_ties_among_features_are_no_reason_to_refuse():

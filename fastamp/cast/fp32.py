@@ -34,6 +34,12 @@ def has_16bit_weights(module:nn.Module) -> bool:
         undo.enter(lambda: _upcasting)
         return bool(_16bit_weights(module))
 
+def _put_back(weights:dict, name:str, original:Tensor, is_training:bool) -> None:
+    "A buffer takes over what training has written to its fp32 copy, such as a running mean"
+    used, weights[name] = weights[name], original
+    is_buffer = used is not None and not isinstance(original, nn.Parameter)
+    if is_training and is_buffer and used.shape == original.shape: original.data.copy_(used.detach())
+
 def autocast_device() -> str|None:
     "A kind of device for which autocast is on"
     for kind in 'cpu', 'cuda', 'mps', 'xpu', 'xla', 'hpu', 'mtia', 'privateuseone':
@@ -53,7 +59,7 @@ def call_fp32(forward:Callable, owner:nn.Module|None, /, *args:Any, **kwargs:Any
         if owner is not None:
             undo.enter(lambda: _upcasting)
             for weights, name in _16bit_weights(owner):
-                undo.append(partial(weights.__setitem__, name, weights[name]))
+                undo.append(partial(_put_back, weights, name, weights[name], owner.training))
                 weights[name] = weights[name].float()
         return outside_autocast(forward, *upcast(args), **upcast(kwargs))
 
@@ -63,9 +69,9 @@ def with_forward(cls:Any, forward:Any) -> type:
     return stand_in(cls, forward=forward)
 
 @cache
-def _fp32_class(cls:Any, is_16bit:bool) -> type:
+def _fp32_class(cls:Any, has_16_bits:bool) -> type:
     def forward(self:nn.Module, *args:Any, **kwargs:Any) -> Any:
-        return call_fp32(partial(cls.forward, self), self if is_16bit else None, *args, **kwargs)
+        return call_fp32(partial(cls.forward, self), self if has_16_bits else None, *args, **kwargs)
     return with_forward(cls, forward)
 
 @cache
@@ -78,10 +84,10 @@ def has_own_forward(module:nn.Module) -> bool:
     "Whether something other than its class decides what `module` runs"
     return 'forward' in vars(module) or isinstance(module, torch.jit.ScriptModule)
 
-def run_in_fp32(undo:Undo, module:Any, is_16bit:bool) -> None:
+def run_in_fp32(undo:Undo, module:Any, has_16_bits:bool) -> None:
     "Until `undo` closes, `module` runs in fp32. Say if it or a child has 16-bit weights."
-    if has_own_forward(module): undo.shadow(module, forward=partial(call_fp32, module.forward, module if is_16bit else None))
-    else: swap_classes(undo, [(module, _fp32_class(module.__class__, is_16bit))])
+    if has_own_forward(module): undo.shadow(module, forward=partial(call_fp32, module.forward, module if has_16_bits else None))
+    else: swap_classes(undo, [(module, _fp32_class(module.__class__, has_16_bits))])
 
 def autocast_to_bf16(undo:Undo, module:Any, device_type:str) -> None:
     "Until `undo` closes, autocast means bf16 in `module`, whichever thread calls it"

@@ -34,7 +34,7 @@ def _functions(names:str, spellings:tuple[str, ...]=('{}', '_{}', '__{}__')) -> 
 def _all_in(module:Any, ending:str='') -> set:
     return {f for name, f in vars(module).items() if name.endswith(ending) and not name.startswith('_') and isroutine(f)}
 
-_PRODUCTS = _functions('linear bilinear matmul rmatmul mm bmm mv addmm addbmm baddbmm addmv addr einsum tensordot prelu grouped_mm '
+_PRODUCTS = _functions('linear bilinear matmul rmatmul mm bmm mv addmm addbmm baddbmm addmv addr einsum tensordot prelu grouped_mm embedding_bag '
                        'conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution scaled_dot_product_attention '
                        'multi_head_attention_forward lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell')
 _NEEDS_FP32 = _functions('acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p logsumexp reciprocal rdiv rtruediv rsqrt pow rpow square softplus '
@@ -44,7 +44,7 @@ _NEEDS_FP32 = _functions('acos asin cosh sinh tan erfinv exp expm1 log log10 log
 _NEEDS_FP32 |= _all_in(torch.linalg) | _all_in(torch.fft) | _all_in(F, '_loss')
 _WRITES_INTO = _functions('setitem index_put index_add index_copy scatter scatter_add scatter_reduce masked_scatter put', ('{}', '{}_', '__{}__'))
 _WRITES_INTO |= _functions('addmm_ baddbmm_ lerp_')
-_TURNS = _functions('t transpose permute') | {Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]  # These only prepare a weight for a product.
+_TRANSPOSES = _functions('t transpose permute') | {Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 
 def _depth() -> int: return 0 if torch.compiler.is_dynamo_compiling() else autocast_depth()
 
@@ -58,7 +58,8 @@ class _Casts(TorchFunctionMode):
         dtype = self._dtype_for(func, args)
         if dtype is not None: return func(*cast_floats(args, dtype), **cast_floats(kwargs, dtype))
         result = func(*args, **kwargs)
-        takes_a_weight = any(isinstance(t, nn.Parameter) for t in in_16_bits) and func not in _TURNS
+        # A transpose only prepares a weight for a product.
+        takes_a_weight = any(isinstance(t, nn.Parameter) for t in in_16_bits) and func not in _TRANSPOSES
         return upcast(result) if takes_a_weight else result
 
     def _dtype_for(self, func:Any, args:tuple) -> torch.dtype|None:
@@ -70,10 +71,10 @@ class _Casts(TorchFunctionMode):
 @dataclass
 class _WithCasts:
     dtype: torch.dtype
-    takes: torch.dtype|None  # What the module's inputs are cast to
+    input_dtype: torch.dtype|None  # If the module's inputs must be cast
 
     def __call__(self, module:nn.Module, forward:Callable, args:tuple, kwargs:dict) -> Any:
-        if self.takes: args, kwargs = cast_floats((args, kwargs), self.takes)
+        if self.input_dtype: args, kwargs = cast_floats((args, kwargs), self.input_dtype)
         if any(isinstance(mode, _Casts) for mode in _get_current_function_mode_stack()): return forward(*args, **kwargs)
         return upcast(outside_autocast(self._call_with_casts, forward, args, kwargs))
 
@@ -83,17 +84,22 @@ class _WithCasts:
 # %% ../../nbs/api/cast/13_half.ipynb #fed2221c
 def _own_weights(m:nn.Module) -> list[Tensor]: return floats([*m.parameters(recurse=False)])
 
-def _cannot_be_16_bit(m:nn.Module, dtype:torch.dtype) -> bool:
-    return isinstance(m, torch.jit.ScriptModule) or any(p.detach().abs().max() > torch.finfo(dtype).max for p in _own_weights(m) if p.ndim > 1)
+def _is_matrix(name:str, p:Tensor) -> bool:
+    "A layer's `weight`, or another large parameter that is not one image or one row"
+    return p.ndim > 1 and ('weight' in name or len(p) > 1 and p.numel() > 4096)
 
-def _16bit_weights(m:nn.Module) -> list[Tensor]:
+def _to_halve(m:nn.Module) -> list[nn.Parameter]:
     weights = {name: p for name, p in m.named_parameters(recurse=False) if floats(p)}
-    has_product = any(p.ndim > 1 and 'weight' in name for name, p in weights.items())
-    return [p for name, p in weights.items() if p.ndim > 1 or has_product and re.match('(in_proj_)?bias', name)]
+    matrices = [p for name, p in weights.items() if _is_matrix(name, p)]
+    return matrices and matrices + [p for name, p in weights.items() if re.match('(in_proj_)?bias', name)]
+
+def _cannot_be_16_bit(m:nn.Module, dtype:torch.dtype) -> bool:
+    return isinstance(m, torch.jit.ScriptModule) or any(p.detach().abs().max() > torch.finfo(dtype).max for p in _to_halve(m))
 
 def _copy_with(model:nn.Module, dtypes:dict[Tensor, torch.dtype]) -> nn.Module:
     "A copy of `model` whose tensors have these `dtypes`, made with no copy of them in fp32"
-    memo: dict[int, Any] = {id(t): t.detach() for t in reachable([model], lambda x: True) if isinstance(t, Tensor) and not t.is_leaf}  # As hooks keep
+    activations = [t for t in reachable([model], lambda x: True) if isinstance(t, Tensor) and not t.is_leaf]  # A hook keeps some, and `deepcopy` refuses them.
+    memo: dict[int, Any] = {id(t): t.detach() for t in activations}
     for t, dtype in dtypes.items():
         values = t.detach().to(dtype, copy=True)
         memo[id(t)] = nn.Parameter(values, requires_grad=False) if isinstance(t, nn.Parameter) else values
@@ -102,17 +108,18 @@ def _copy_with(model:nn.Module, dtypes:dict[Tensor, torch.dtype]) -> nn.Module:
 # %% ../../nbs/api/cast/13_half.ipynb #2c393c5c
 def half_copy(model:nn.Module, dtype:torch.dtype, keep_fp32:Collection[str]=()) -> nn.Module:
     "A copy of `model` in evaluation mode, in `dtype` except for the modules named in `keep_fp32`"
-    model, names = unwrap(model), {*keep_fp32, *attention_around(model, keep_fp32)}
+    model = unwrap(model)
+    names = {*keep_fp32, *attention_around(model, keep_fp32)}
     names |= {name for name, m in named_modules(model).items() if _cannot_be_16_bit(m, dtype)}
     def kept_in(net:nn.Module) -> set[nn.Module]: return {m for name, outer in named_modules(net).items() if name in names for m in outer.modules()}
     dtypes = {t: torch.float32 for t in (*model.parameters(), *model.buffers()) if is_16bit(t)}
     whole = {p for m in kept_in(model) for p in _own_weights(m)}  # A weight may be shared with a module that is not kept.
-    dtypes |= {p: dtype for m in model.modules() for p in _16bit_weights(m) if p not in whole and p.dtype is not torch.float64}
+    dtypes |= {p: dtype for m in model.modules() for p in _to_halve(m) if p not in whole and p.dtype is not torch.float64}
     half = _copy_with(model, dtypes).eval().requires_grad_(False)
     half.zero_grad()
     kept = kept_in(half)
     for m in with_children(half):
         if isinstance(m, ToTensorBase): m.__class__ = nn.Identity  # It ends fastai's U-Net, and no exporter can trace it.
-        takes = dtype if isinstance(m, nn.RNNBase) else None  # It compares its input's dtype with its weights' by itself.
-        if not hasattr(m, '_orig_mod'): set_wrapper(m, _WithCasts(dtype, torch.float32 if m in kept else takes))
+        input_dtype = dtype if isinstance(m, nn.RNNBase) else None  # It compares its input's dtype with its weights' by itself.
+        if not hasattr(m, '_orig_mod'): set_wrapper(m, _WithCasts(dtype, torch.float32 if m in kept else input_dtype))
     return half

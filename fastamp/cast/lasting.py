@@ -9,7 +9,8 @@ __all__ = ['wrapper_of', 'set_wrapper', 'remove_wrapper']
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
-from torch import nn
+from torch import fx, nn
+from torch.nn.utils import parametrize
 from .fp32 import has_own_forward, with_forward
 from ..utils.classes import own_class
 
@@ -44,7 +45,8 @@ def set_wrapper(module:nn.Module, wrapper:Callable) -> None:
     "From now on, a call to `module` goes to `wrapper(module, forward, args, kwargs)`"
     vars(module)['_fastamp_wrapper'] = wrapper
     if hasattr(type(module), '_calls_wrapper') or _has_wrapped_forward(module): return
-    if has_own_forward(module): vars(module)['forward'] = partial(_call, module, module.forward)
+    is_sole_instance = parametrize.is_parametrized(module) or isinstance(module, fx.GraphModule)  # torch has made its class, and relies on that.
+    if has_own_forward(module) or is_sole_instance: vars(module)['forward'] = partial(_call, module, module.forward)
     else: module.__class__ = _wrapped_class(own_class(module))
 
 def remove_wrapper(module:Any) -> None:

@@ -104,7 +104,7 @@ class CastPolicy:
         if TF32 in self.off: forbid_tf32(undo, self.device.type)
         if self.scripted: undo.enter(torch.jit.optimized_execution, False)  # It would reuse a graph made for the other mode.
         undo.append(torch.clear_autocast_cache)  # Under a user's outer autocast, torch would keep casts of the old weights.
-        for m, is_16bit in self.fp32_modules.items():
-            undo.share((id(m), 'fp32'), partial(run_in_fp32, module=m, is_16bit=is_16bit))
+        for m, has_16_bits in self.fp32_modules.items():
+            undo.share((id(m), 'fp32'), partial(run_in_fp32, module=m, has_16_bits=has_16_bits))
         for m in self._replicated:
             undo.share((id(m), 'bf16'), partial(autocast_to_bf16, module=m, device_type=self.device.type))

@@ -21,7 +21,7 @@ from .outcomes import Fault, percent
 from .replay import runs_in_fp32
 from .samples import FAR_OFF, columns, gradient_error, noise_like, peak, relative_error, rms, sample, to_numpy
 from .tape import Call, Slot, Tape
-from ..optim.gradients import graph_leaves, graph_nodes, nodes_from
+from ..optim.gradients import graph_leaves, graph_nodes, is_users_function, nodes_from
 from ..utils.calls import OperatorMode, map_args
 from ..utils.hardware import out_of_memory
 from ..utils.modes import is_16bit
@@ -38,10 +38,8 @@ _SCALINGS = r'ToCopy|Mul|Div|Mean|Sigmoid|Tanh'
 @cache
 def _kind(node_type:Any) -> str|None:
     "'user', 'kernel', 'sum', 'scaling', or `None` for a node that is not compared"
-    if issubclass(node_type, torch.autograd.function.BackwardCFunction):
-        module = node_type._forward_cls.__module__
-        runs_a_modules_hooks = node_type.__name__ == 'BackwardHookFunctionBackward'
-        return 'user' if runs_a_modules_hooks or not module.startswith(('torch.', 'fastamp.')) else None
+    runs_a_modules_hooks = node_type.__name__ == 'BackwardHookFunctionBackward'
+    if runs_a_modules_hooks or is_users_function(node_type): return 'user'
     kinds = dict(kernel=_KERNELS, sum=_SUMS, scaling=_SCALINGS)
     return next((kind for kind, pattern in kinds.items() if re.fullmatch(rf'({pattern})Backward\d', node_type.__name__)), None)
 

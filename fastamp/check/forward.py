@@ -81,7 +81,7 @@ class Observed:
             if choice.layout is torch.strided and choice.numel(): self.choices[position] = to_numpy(sample(choice, min(choice.numel(), SAMPLE_SIZE)))
 
     def _start_gradient(self, call:Call, outputs:list[Tensor]) -> None:
-        if not self._with_gradient: return
+        if not self._with_gradient or self._replay.tape.differentiates: return  # The loss may need the graph before the output.
         self._replay.differentiates = True
         leaves = {slot: t.detach().requires_grad_() for slot, t in zip(call.inputs, outputs) if not is_deferred(t)}  # Their loss is in fp32.
         self._output = [*leaves.values()]

@@ -19,13 +19,15 @@ from .recording import Recording
 from .replay import Replay
 from .tape import Call, Slot, Tape, intercept
 from ..utils.calls import in_custom_function
+from ..utils.snapshot import reachable, restorer
 from ..utils.tensors import floats, map_tensors, tensors_in
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/check/13_function.ipynb #e00ecfe0
 def _loss_in(result:Any) -> Tensor|None:
     if isinstance(result, Mapping) and floats(result.get('loss')): return floats(result['loss'])[0]
-    return next((t for t in floats(result) if not t.ndim), None)
+    numbers = [t for t in floats(result) if not t.ndim or t is result and t.shape == (1,)]
+    return next((t for t in numbers if t.requires_grad), numbers[0] if numbers else None)
 
 def _values_of(tape:Tape, slots:Collection[Slot], repairs:Collection[str]=(), made:Collection[str]=()) -> dict[Slot, Tensor]:
     "What a replay gives for `slots`"
@@ -35,6 +37,10 @@ def _values_of(tape:Tape, slots:Collection[Slot], repairs:Collection[str]=(), ma
         values.update({slot: t.detach().clone() for slot, t in zip(call.results, results) if slot and slot in slots})
     if computed: Replay(tape, repairs, made).run(see, stop=computed[-1])
     return values
+
+def _restorers(x:Any) -> list[Callable]:
+    "Functions that put back what the containers and objects in `x` hold now. A model changes its cache of keys and values as it runs."
+    return [*filter(None, map(restorer, reachable([x], lambda part: not isinstance(part, nn.Module))))]
 
 def _before_reshaping(slot:Slot, makers:dict[Slot|None, Call]) -> Slot:
     "A loss may flatten its target, whose shape tells which axis of the prediction has the classes"
@@ -52,7 +58,7 @@ def _targets(tape:Tape, predicted:set[Slot]) -> tuple[Tensor, ...]:
         others = [slot for slot in call.inputs if slot not in derived and not slot.requires_grad and slot.place and slot.place[0]]
         found += [_before_reshaping(slot, makers) for slot in others]
         derived.update(call.results)
-    found = [*dict.fromkeys(found)][:4]
+    found = [*dict.fromkeys(found)][:4]  # As many as there are outputs that are compared
     values = _values_of(tape, found)
     return tuple(values[slot] for slot in found)
 
@@ -63,12 +69,20 @@ class Entry:
     module: nn.Module
     arguments: tuple[tuple, dict]
     slots: dict[int, Slot]  # For the `id` of each tensor among the arguments
+    restorers: list[Callable]  # For the arguments
     autocast: torch.dtype|None
     grad: bool
     start: int  # Its stretch of the tape
     stop: int|None = None  # `None` if it has raised an error
     output: Any = None
     output_slots: tuple[Slot, ...] = ()
+
+class _Watch(SafeBCE):
+    "Notes a call to `backward`"
+    has_seen_backward = False
+    def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
+        self.has_seen_backward |= func in (Tensor.backward, torch.autograd.backward)
+        return super().__torch_function__(func, types, args, kwargs)
 
 class FunctionRecording:
     "Fills `recording` from one call of a function"
@@ -78,6 +92,7 @@ class FunctionRecording:
         self.result: Any = None
         self.result_slots: dict[int, Slot] = {}
         self.loss: Tensor|None = None
+        self._watch = _Watch()
         self._is_inside, self._thread = False, threading.get_ident()
 
     def record(self, function:Callable[[], Any]) -> None:
@@ -85,17 +100,26 @@ class FunctionRecording:
         recording = self.recording
         with Undo() as undo:
             undo.enter(recording.policy.autocast)
-            undo.enter(SafeBCE)
+            undo.enter(lambda: self._watch)
             recording.start(undo)
             for m in recording.modules.values(): intercept(undo, m, partial(self._call_module, m, m._compiled_call_impl))
             self.result = function()
         self.tape.stack.clear()
         self.result_slots, self.loss = self._slots(self.result), _loss_in(self.result)
-        if not self.entries: raise ValueError("The function has not called `model`. Pass the model that it runs, and call it as `model(x)`.")
+
+    def _require_something_to_check(self) -> None:
+        if all(entry.stop is None for entry in self.entries):
+            raise ValueError("The function has not called `model`, or has caught its error. Pass the model that it runs, and call it as `model(x)`.")
+        if self._watch.has_seen_backward: raise ValueError("The function must not call `backward`. Let it return the loss.")
         if not floats(self.result, objects=True):
-            raise TypeError(f"The function's result must be a loss or an output with floating-point tensors, not {type(self.result).__name__}. "
-                            "Return the tensor itself, without `item` or `backward`.")
-        self._end_forward()
+            what = f'a tensor of {self.result.dtype}' if isinstance(self.result, Tensor) else type(self.result).__name__
+            raise TypeError(f"The function's result must be a loss or an output with floating-point tensors, not {what}. "
+                            "Leave out `item` and `argmax`. A model from Transformers has a loss only if it gets `labels`.")
+        mode = self.recording.policy.mode
+        dtypes = {slot.dtype for call in self.tape.calls for slot in call.results if slot and slot.dtype is call.autocast}  # That autocast has made
+        if mode and dtypes and mode.dtype not in dtypes:
+            raise ValueError(f"The model runs under an autocast of its own, in {dtypes.pop()}, so {mode} cannot be checked. Take autocast out of the function. "
+                             "After Accelerate or a `Trainer`, use `accelerator.unwrap_model(model, keep_fp32_wrapper=False)`.")
 
     def _slots(self, x:Any) -> dict[int, Slot]:
         with torch._C.DisableTorchFunction(): return {id(t): self.tape.slot(t) for t in tensors_in(x, objects=True)}
@@ -105,7 +129,7 @@ class FunctionRecording:
         kind = self.tape.device_type
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         has_grad = torch.is_grad_enabled() or in_custom_function()  # Reentrant checkpointing will call it again, with gradients.
-        entry = Entry(module, (args, kwargs), self._slots((args, kwargs)), autocast, has_grad, len(self.tape.calls))
+        entry = Entry(module, (args, kwargs), self._slots((args, kwargs)), _restorers((args, kwargs)), autocast, has_grad, len(self.tape.calls))
         self.entries.append(entry)
         self._is_inside = True
         try: entry.output = call(*args, **kwargs)
@@ -115,7 +139,9 @@ class FunctionRecording:
         if floats(entry.output): self.tape.mark('entry', entry.output)
         return entry.output
 
-    def _end_forward(self) -> None:
+    def end_forward(self) -> None:
+        "Hand the recording its prediction, loss and targets, or say what is wrong with the function"
+        self._require_something_to_check()
         calls, done = self.tape.calls, [entry for entry in self.entries if entry.stop is not None]
         last = next((entry for entry in reversed(done) if predictions_in(entry.output)), done[-1])
         for call in calls[last.stop:]: call.in_loss = not call.module
@@ -150,15 +176,20 @@ class Rerun(Replay):
     def __call__(self) -> Any:
         output = None
         for step in self.steps:
-            casts = bool(step.autocast) and '' not in self.repairs
+            casts = bool(step.autocast) and '' not in self.repairs  # That name is the whole model's.
             with torch.set_grad_enabled(step.grad), torch.autocast(self.tape.device_type, step.autocast, casts):
-                if isinstance(step, Call):
-                    self.values.update({slot: t for slot, t in zip(step.results, self._call(step)) if slot})
-                    continue
-                args, kwargs = self._filled(step.arguments, step.slots)
-                output = step.module(*args, **kwargs)
-                self.values.update(zip(step.output_slots, tensors_in(output, objects=True)))
+                if isinstance(step, Entry): output = self._enter(step)
+                else: self.values.update({slot: t for slot, t in zip(step.results, self._call(step)) if slot})
         return output if self.first.result is None else self._filled(self.first.result, self.first.result_slots)
+
+    def _enter(self, entry:Entry) -> Any:
+        with Undo() as undo:
+            undo += _restorers(entry.arguments)
+            for restore in entry.restorers: restore()
+            args, kwargs = self._filled(entry.arguments, entry.slots)
+            output = entry.module(*args, **kwargs)
+            self.values.update(zip(entry.output_slots, tensors_in(output, objects=True)))
+        return output
 
     def _filled(self, x:Any, slots:dict[int, Slot]) -> Any:
         def value(t:Tensor) -> Tensor:

@@ -139,9 +139,9 @@ def in_words(a:Agreement) -> str:
     when = '' if a['step'] is None else f"at step {a['step']:,}, "
     return f"{when}on {a['items']} item{'s'*(a['items'] != 1)}, {', and '.join(parts) or 'nothing could be compared'}"
 
-def predictions_in(pred:Any) -> list[Tensor]:
+def predictions_in(pred:Any, most:int|None=4) -> list[Tensor]:
     "The tensors of `pred` that are compared. A single number is a loss that the model returns."
-    return [excerpt(t).as_subclass(Tensor) for t in floats(pred, objects=True) if t.ndim][:4]
+    return [excerpt(t).as_subclass(Tensor) for t in floats(pred, objects=True) if t.ndim][:most]
 
 def _main_output(outputs:list[Tensor], targets:Any) -> tuple[Tensor, int|None]:
     "The output that the answers come from, and the axis of its classes if it seems to hold their scores"

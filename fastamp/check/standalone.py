@@ -6,7 +6,8 @@
 __all__ = ['FunctionCheck']
 
 # %% ../../nbs/api/check/14_standalone.ipynb #036fc324
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from traceback import clear_frames
 from typing import Any
 import torch
@@ -28,13 +29,23 @@ from ..utils.tensors import all_finite, upcast
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/check/14_standalone.ipynb #6cda723e
+@contextmanager
+def _noting_error(recording:Recording) -> Iterator[None]:
+    "An error may be a fault of 16 bits, so it goes into the recording"
+    try: yield
+    except Exception as error:
+        if out_of_memory(error): raise
+        recording.error = error
+        clear_frames(error.__traceback__)
+
 class FunctionCheck:
     "Checks a function that runs `model`, and leaves the model, its gradients and the random generators as they were"
     def __init__(self, model:nn.Module, mode:AMPMode):
         self.model, self.mode, self.found = model, mode, Verdict()
         self.scaler = LossScaler({}, enabled=False)  # That of the latest pass
-        self.is_whole = True  # Did the function reach its end?
-        self._passed: set = set()
+        self.is_whole = self.has_gradients = False  # Did the function reach its end, and was there a backward pass?
+        self._passed: set = set()  # As for `Recording`
+        self._higher_scale: float|None = None  # Once gradients have underflowed, the loss scale to start from
 
     def run(self, function:Callable[[], Any]) -> Verdict:
         "All that is wrong, and how the result compares with fp32 once that is repaired"
@@ -45,27 +56,34 @@ class FunctionCheck:
             verdict = self._judge(recording)
             found.errors = found.errors or verdict.errors
             if verdict.also_in_fp32: return Verdict([verdict.also_in_fp32])
-            is_new = verdict.repairs.keys() - found.repairs.keys() or verdict.scale and not found.scale
-            if not is_new: break
+            if verdict.repairs.keys() <= found.repairs.keys() and not verdict.scale: break
             found.findings += verdict.findings
-            found.scale = found.scale or verdict.scale
+            self._higher_scale = self._higher_scale or verdict.scale
             recording = self._rerun([])
-        found.agreement = verdict.agreement
+        found.agreement, self.has_gradients = verdict.agreement, recording.has_gradients
+        is_cured_by_scale = recording.scale > START_SCALE and not any(f.kind == 'gradient' for f in found.findings)
+        if is_cured_by_scale: found.scale = recording.scale
         return found
 
     def _judge(self, recording:Recording) -> Verdict:
+        "The next thing to change. The forward pass comes first, since its faults spoil the gradients too."
         if recording.error: return self._repair_error(recording.error)
         with Undo() as undo:
             recording.policy.install(undo)
             verdict = judge(recording)
         if verdict.repairs or not recording.failure() or not all_finite((recording.inputs, recording.targets)): return verdict
         best_scale = min(recording.backward.best_scale, MAX_SCALE)
-        if best_scale > recording.scale and not self.found.scale: return Verdict(scale=best_scale, errors=verdict.errors)
-        fault, again = recording.failure(), self._rerun([])
-        if fault and not again.failure() and not verdict.findings:  # What a rerun lacks is the function's own hooks and custom functions.
-            verdict.findings = [Finding('gradient', SCALE if fault.kind == 'scale' else LOSS, fault.reason)]
-        elif again.failure(): verdict.findings = judge_by_rerunning(again, self._rerun, Ranks()).findings or verdict.findings
+        if best_scale > recording.scale and not self._higher_scale: verdict.scale = best_scale
+        else: verdict.findings = self._find_by_rerunning(recording.failure()) or verdict.findings
         return verdict
+
+    def _find_by_rerunning(self, fault:Any) -> list[Finding]:
+        "The repair for a `fault` that only a real pass shows"
+        again = self._rerun([])
+        if again.failure(): return judge_by_rerunning(again, self._rerun, Ranks()).findings
+        if fault.kind == 'overflow': return []
+        # A rerun lacks only the hooks and custom functions outside the model, so one of those is the cause.
+        return [Finding('gradient', SCALE if fault.kind == 'scale' else LOSS, fault.reason)]
 
     def _repair_error(self, error:Exception) -> Verdict:
         "Raise `error` unless it comes from the model, and only in 16 bits"
@@ -97,13 +115,11 @@ class FunctionCheck:
             snapshot.watch(undo)
             policy.install(undo)
             for p in self.model.parameters(): undo.set(p, 'grad', None)  # In case the function calls `backward`
-            try:
-                call.record(function)
-                if call.loss is not None and call.loss.requires_grad: self._backward(call.recording, call.loss, first_node)
-            except Exception as error:
-                if out_of_memory(error): raise
-                call.recording.error = error
-                clear_frames(error.__traceback__)
+            with _noting_error(call.recording): call.record(function)
+            if call.recording.error: return call
+            call.end_forward()
+            if call.loss is None or not call.loss.requires_grad: return call
+            with _noting_error(call.recording): self._backward(call.recording, call.loss, first_node)
         return call
 
     def _backward(self, recording:Recording, loss:Tensor, first_node:int) -> None:
@@ -112,7 +128,7 @@ class FunctionCheck:
         weights = [p for p in dict.fromkeys([*self.model.parameters(), *graph_leaves(nodes)]) if p.requires_grad]
         self.scaler = LossScaler({}, recording.policy.scales_loss)
         self.scaler.plan(weights, Ranks())
-        self.scaler.move_to(self.found.scale or START_SCALE)
+        self.scaler.move_to(self._higher_scale or START_SCALE)
         with Undo() as undo:
             for p in weights:
                 undo.set(p, 'grad', None)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['norms_of', 'grads_of', 'grad_norms', 'magnitude', 'read_loss_and_norm', 'zero_grads', 'nodes_from', 'graph_nodes',
-           'graph_leaves', 'SavedBox', 'free_graph']
+           'graph_leaves', 'is_users_function', 'SavedBox', 'free_graph']
 
 # %% ../../nbs/api/optim/01_gradients.ipynb #8ec97624
 import math
@@ -69,6 +69,10 @@ def graph_leaves(nodes:list) -> list[Tensor]:
     return [node.variable for node in nodes if type(node).__name__ == 'AccumulateGrad']
 
 # %% ../../nbs/api/optim/01_gradients.ipynb #40e72422
+def is_users_function(node_type:Any) -> bool:
+    "Whether such a node runs the `backward` of a `torch.autograd.Function` that is neither torch's nor ours"
+    return issubclass(node_type, torch.autograd.function.BackwardCFunction) and not node_type._forward_cls.__module__.startswith(('torch.', 'fastamp.'))
+
 class SavedBox(list):
     "What a saved-tensor hook of fastamp's returns. Emptying it frees the tensor."
 

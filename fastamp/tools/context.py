@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 import torch
 from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack
 import fastai.callback.fp16 as fastai_fp16
 from fastai.learner import Learner
 from fastcore.basics import patch
@@ -34,18 +35,24 @@ from ..utils.tensors import floats, upcast
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/tools/09_context.ipynb #858438f6
-def _as_one(outputs:Any, gradients:Any) -> tuple[Tensor, Tensor]|None:
-    "The outputs from which a backward pass starts as one fp32 vector, and their gradients as another. `None` unless all are ordinary."
+def _start(outputs:Any, gradients:Any, is_batched:bool) -> tuple[list[Tensor], list[Tensor]]|None:
+    "The outputs from which a backward pass starts, and their gradients in fp32. `None` unless all are ordinary."
     outputs = [*outputs] if isinstance(outputs, (list, tuple)) else [outputs]
     gradients = [*gradients] if isinstance(gradients, (list, tuple)) else [gradients]*len(outputs)
     if len(floats(outputs)) != len(outputs) or len(gradients) != len(outputs): return None
     if any(isinstance(t, ScaledLoss) or not t.requires_grad for t in outputs): return None
     gradients = [torch.ones_like(t) if grad is None and t.numel() == 1 else grad for t, grad in zip(outputs, gradients)]
-    if any(grad is None or grad.shape != t.shape for t, grad in zip(outputs, gradients)): return None  # torch has the error for these.
-    def joined(parts:list[Tensor]) -> Tensor: return torch.cat([upcast(t.as_subclass(Tensor)).flatten().to(outputs[0].device) for t in parts])
-    with torch.enable_grad(): return joined(outputs), joined(gradients)
+    if any(grad is None or grad.shape[is_batched:] != t.shape for t, grad in zip(outputs, gradients)): return None  # torch has the error for these.
+    return outputs, upcast(gradients)
 
 _BACKWARD = {Tensor.backward: 'gradient', torch.autograd.backward: 'grad_tensors', torch.autograd.grad: 'grad_outputs'}  # With the name of that argument
+
+def _refuse_export() -> None:
+    raise RuntimeError("An export inside `amp_ctx` would lose the casts that autocast makes. "
+                       "Leave the block, and export `learn.half_model()` or call `learn.export_onnx()`.")
+
+def require_no_amp_ctx() -> None:
+    if any(isinstance(mode, _UsersCode) for mode in _get_current_function_mode_stack()): _refuse_export()
 
 class _UsersCode(SafeBCE):
     "Sees the torch calls inside the block. It refuses an export, and runs a backward pass as a fit would."
@@ -55,9 +62,7 @@ class _UsersCode(SafeBCE):
 
     def __torch_function__(self, func:Any, types:Any, args:tuple=(), kwargs:dict|None=None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_exporting() or torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
-            raise RuntimeError("An export inside `amp_ctx` would lose the casts that autocast makes. "
-                               "Leave the block, and export `learn.half_model()` or call `learn.export_onnx()`.")
+        if torch.compiler.is_exporting() or torch.jit.is_tracing() and torch.onnx.is_in_onnx_export(): _refuse_export()
         if func in _BACKWARD: return outside_autocast(self._backward, func, args, kwargs)  # Or the fp32 layers' gradients would be rounded.
         if self.scaler and not torch.compiler.is_compiling():
             self.ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module() or self.ddp
@@ -65,10 +70,9 @@ class _UsersCode(SafeBCE):
         return super().__torch_function__(func, types, args, kwargs)
 
     def _backward(self, func:Any, args:tuple, kwargs:dict) -> Any:
-        is_batched = kwargs.get('is_grads_batched') or torch._C._are_functorch_transforms_active()
         options = {**kwargs}
         gradients = options.pop(_BACKWARD[func], None)
-        start = _as_one(args[0], gradients) if self.scaler and not (is_batched or is_scaling()) else None
+        start = _start(args[0], gradients, bool(options.get('is_grads_batched'))) if self.scaler and not is_scaling() else None
         if not (self.scaler and start): return func(*args, **kwargs)
         if func is torch.autograd.grad: return self.scaler.grad(*start, args[1], **options)
         ranks, self.ddp = Ranks.of(self.ddp) if self.ddp else Ranks(), None

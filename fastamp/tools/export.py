@@ -61,7 +61,7 @@ def export_half(self:Learner,
     "Like `export`, with the weights stored in 16 bits. It writes nothing if that moves the predictions too far."
     require_tolerance(tolerance)
     kept, batches = wanted_in_fp32(self, keep_fp32, AMPMode), some_batches(self, dl)
-    reference = _predict(self, batches, kept=[''])
+    reference = _predict(self, batches, kept=[''])  # The whole model
     result = with_enough_fp32(self, batches, reference, partial(_predict, self, batches), kept, tolerance)
     with Undo() as undo:
         undo.shadow(self, amp_state=state_of(self).data)  # Then it is written as any learner with fastamp's state is.

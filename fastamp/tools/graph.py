@@ -102,13 +102,14 @@ def _mend_batch_norms(graph:Any) -> None:
 class Graph:
     "`model` in ONNX, for inputs like `batches`"
     def __init__(self, model:Flat, batches:list[list[Tensor]], names:list[str], **options:Any):
-        with torch.no_grad(): output_names = _distinct([*names, *_names(model.structured(*resized(batches[0], 1)), 'output')])[len(names):]
+        with torch.no_grad(): output = model.structured(*resized(batches[0], 2))
+        output_names = _distinct([*names, *_names(output, 'output')])[len(names):]  # None may be an input's.
         options = {'input_names': names, 'output_names': output_names, 'verbose': False, **options}
         with Undo() as undo:
             _quiet(undo)
             try: program: Any = torch.onnx.export(_traced(model, batches), **options)
             except Exception as e:
-                raise RuntimeError(f"torch cannot export this model for any batch size, so nothing was written. {one_line(e.__cause__ or e)} "
+                raise RuntimeError(f"torch cannot export this model with a free batch size, so nothing was written. {one_line(e.__cause__ or e)} "
                                    "The usual causes are a branch on a tensor's value or on the batch size, and an operator that ONNX lacks.") from e
         self.program, self.graph = program, program.model.graph
         _mend_batch_norms(self.graph)

@@ -6,41 +6,64 @@
 __all__ = ['checked_for', 'copy_in']
 
 # %% ../../nbs/api/tools/12_half.ipynb #4fbc35fb
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
+import torch
 from torch import nn
 from fastai.learner import Learner
 from fastcore.basics import patch
 from ..cast.half import half_copy
+from ..cast.policy import CastPolicy
 from ..precision import present_options
 from .check import repairs_for
-from .shipping import check_prediction, own_loader, some_batches, wanted_in_fp32
+from .shipping import Predictions, check_prediction, difference, in_fp32, own_loader, some_batches, wanted_in_fp32, with_enough_fp32
 from ..train.state import state_of
 from ..utils.display import warn
 from ..utils.modes import AMPMode
 from ..utils.modules import LOSS, final_activations
-from ..utils.undo import tidy
+from ..utils.tensors import map_tensors
+from ..utils.undo import Undo, tidy
 
 # %% ../../nbs/api/tools/12_half.ipynb #b5d0ca54
 def _usual_mode(learn:Learner) -> AMPMode:
     trained_in = state_of(learn).data['ran'].get('mode', 'fp32')
     return AMPMode(present_options(learn).get('amp_mode', 'fp16' if trained_in == 'fp32' else trained_in))
 
+def _require_a_repair(mode:AMPMode, fallback:str|None) -> None:
+    if not fallback: return
+    raise FloatingPointError(f"This model has no safe copy in {mode}: {fallback}. No repair makes it safe, so serve it in fp32. "
+                             "If the cause is in the model's own `forward`, give that code a module of its own.")
+
 def checked_for(learn:Learner, mode:AMPMode, batch:Any, kept:list[str]) -> list[str]:
-    "`kept`, with the modules that the check adds for `batch`. With no batch, the learner's earlier checks must do."
-    earlier = repairs_for(learn, mode).checked
-    verdict = None if batch is None else check_prediction(learn, mode, batch, kept)
-    if reason := verdict.fallback if verdict else earlier['fallback']:
-        raise FloatingPointError(f"This model has no safe copy in {mode}: {reason}. No repair makes it safe, so serve it in fp32. "
-                                 "If the cause is in the model's own `forward`, give that code a module of its own.")
-    if verdict and verdict.also_in_fp32: raise FloatingPointError(f"The model cannot be checked on this data: {verdict.also_in_fp32.reason}. Mend that, or pass `dl=`.")
-    if verdict: return [name for name in dict.fromkeys([*kept, *verdict.keep_fp32]) if name != LOSS]
-    if not earlier['verdict']: warn(f"This model has never been checked in {mode}, and the learner has no data. Pass `dl=learn.dls.test_dl(items)`.")
-    return kept
+    "`kept`, with the modules that the check adds for `batch`"
+    verdict = check_prediction(learn, mode, batch, kept)
+    _require_a_repair(mode, verdict.fallback)
+    if verdict.also_in_fp32: raise FloatingPointError(f"The model cannot be checked on this data: {verdict.also_in_fp32.reason}. Mend that, or pass `dl=`.")
+    return [name for name in dict.fromkeys([*kept, *verdict.keep_fp32]) if name != LOSS]
 
 def copy_in(mode:AMPMode, learn:Learner, kept:Collection[str]) -> nn.Module:
     "A copy of the model in `mode`, with `kept` in fp32, and its final activations as in a fit"
     return half_copy(learn.model, mode.dtype, [*kept, *final_activations(learn.model)])
+
+def _as_good_as_autocast(learn:Learner, mode:AMPMode, batch:Any, kept:list[str]) -> list[str]:
+    "`kept`, with more modules if the copy is much further from fp32 than autocast is. The copy rounds some weights that autocast leaves alone."
+    def predicted(run:Callable) -> Predictions:
+        found = Predictions()
+        in_fp32(learn, [batch], lambda: found.add(run(*map_tensors(torch.clone, learn.xb)), learn.xb, learn.yb))
+        return found
+    policy = CastPolicy(learn.model, mode, dict.fromkeys(kept, ''))
+    def under_autocast(*inputs:Any) -> Any:
+        with Undo() as undo, policy.autocast():
+            policy.install(undo)
+            return learn.model(*inputs)
+    def by_copy(names:list[str], *inputs:Any) -> Any:
+        with Undo() as undo:
+            policy.switch_kernels(undo)
+            return copy_in(mode, learn, names)(*inputs)
+    reference = predicted(learn.model)
+    allowed = max(5*difference(predicted(under_autocast), reference, kept).moved, .05)
+    return with_enough_fp32(learn, [batch], reference, lambda names: predicted(partial(by_copy, names)), kept, allowed, counts_changes=False).keep_fp32
 
 @patch
 @tidy
@@ -52,6 +75,11 @@ def half_model(self:Learner,
     "A copy of the model in 16 bits and in evaluation mode, with the repaired layers in fp32. It takes and returns fp32, and needs no autocast."
     mode = _usual_mode(self) if amp_mode is None else AMPMode(amp_mode)
     kept = wanted_in_fp32(self, keep_fp32, [mode])
-    if dl is None and not repairs_for(self, mode).options.check: return copy_in(mode, self, kept)
-    batch = some_batches(self, dl, most=1)[0] if dl is not None or own_loader(self) else None
-    return copy_in(mode, self, checked_for(self, mode, batch, kept))
+    repairs = repairs_for(self, mode)
+    if dl is not None or repairs.options.check and own_loader(self) is not None:
+        batch, = some_batches(self, dl, most=1)
+        kept = _as_good_as_autocast(self, mode, batch, checked_for(self, mode, batch, kept))
+    elif repairs.options.check:
+        _require_a_repair(mode, repairs.checked['fallback'])
+        if not repairs.checked['verdict']: warn(f"This model has never been checked in {mode}, and the learner has no data. Pass `dl=learn.dls.test_dl(items)`.")
+    return copy_in(mode, self, kept)

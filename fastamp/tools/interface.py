@@ -13,11 +13,12 @@ from torch import Tensor
 from fastai.data.transforms import IntToFloatTensor, Normalize
 from fastai.learner import Learner
 from fastai.torch_core import TensorImage
+from fastai.vision.augment import AffineCoordTfm, Resize
 from fastcore.foundation import L
 from fastcore.xtras import is_listy
 
 # %% ../../nbs/api/tools/13_interface.ipynb #17c3fabd
-_ONLY_READ = 'noop', 'ToTensor', 'ItemGetter', 'AttrGetter', 'ColReader', 'PILBase.create', '<lambda>'
+_CHANGE_NO_INPUT = 'noop ToTensor ItemGetter AttrGetter ColReader AddMaskCodes PointScaler BBoxLabeler Categorize EncodedMultiCategorize RegressionSetup'.split()
 
 def _plain(value:Any) -> Any:
     "A category as JSON can hold it"
@@ -31,36 +32,44 @@ def _table_steps(table:Any, x:Tensor) -> dict:
         return dict(columns=[*table.cat_names], categories={name: [*map(_plain, classes[name])] for name in table.cat_names if name in classes})
     columns, fills = [*table.cont_names], procs['FillMissing'].na_dict if 'FillMissing' in procs else {}
     steps = dict(columns=columns, fill={name: float(value) for name, value in fills.items()})
-    steps['transforms'] = [name for name in procs if name not in ('Categorify', 'FillMissing', 'Normalize')]
+    steps['transforms'] = [name for name in procs if name not in ('Categorify', 'FillMissing', 'Normalize', *_CHANGE_NO_INPUT)]
     if norm := procs.get('Normalize'): steps |= dict(mean=[float(norm.means[name]) for name in columns], std=[float(norm.stds[name]) for name in columns])
     return steps
 
-def _transforms(dl:Any, position:int) -> list:
-    "Those that make the input at `position` in validation"
-    lists = getattr(getattr(dl, 'dataset', None), 'tls', [])
-    pipelines = [lists[position].tfms] if position < len(lists) else []
-    pipelines += [getattr(dl, name, None) for name in ('after_item', 'before_batch', 'after_batch')]
-    return [t for pipeline in pipelines for t in getattr(pipeline, 'fs', []) if getattr(t, 'split_idx', None) != 0]
+def _name(t:Any) -> str: return t.name.partition(' ')[0].rstrip(':').rpartition('<locals>.')[2]
 
-def _describe_transform(t:Any) -> str:
-    name = t.name.partition(' ')[0].rstrip(':').rpartition('<locals>.')[2]
-    return f"{name} ({t.method})" if hasattr(t, 'method') else name  # A resize may crop, pad or squish.
+def _transforms(dl:Any, position:int) -> list:
+    "Those that make the input at `position` in validation. For an image they start once it has been opened."
+    lists = getattr(getattr(dl, 'dataset', None), 'tls', [])
+    own = [*lists[position].tfms.fs] if position < len(lists) else []
+    opened = max((i + 1 for i, t in enumerate(own) if _name(t) == 'PILBase.create'), default=0)
+    shared = [t for name in ('after_item', 'before_batch', 'after_batch') for t in getattr(getattr(dl, name, None), 'fs', [])]
+    def acts(t:Any) -> bool: return t.size is not None if isinstance(t, AffineCoordTfm) else t.split_idx != 0  # In validation, the first only resizes.
+    return [t for t in (*own[opened:], *shared) if acts(t) and _name(t) not in _CHANGE_NO_INPUT]
+
+def _in_words(t:Any) -> str:
+    if isinstance(t, AffineCoordTfm): return f'a {t.mode} resize to {t.size}'
+    if not isinstance(t, Resize): return _name(t)
+    how = dict(crop='a crop of the centre', squish='squished', pad=f'{t.pad_mode} padding')[t.method]
+    return f'Resize to {t.size[1]} × {t.size[0]} ({how})'
 
 def _loader_steps(dl:Any, position:int, x:Tensor) -> dict:
-    steps: dict = dict(transforms=[])
+    is_image = isinstance(x, TensorImage)
+    steps: dict = dict(transforms=[], channels='RGB' if is_image and x.shape[1:2] == (3,) else None)
     for t in _transforms(dl, position):
-        if not isinstance(t, (IntToFloatTensor, Normalize)): steps['transforms'].append(_describe_transform(t))
-        elif not isinstance(x, TensorImage): continue  # Those two leave other tensors alone.
-        elif isinstance(t, IntToFloatTensor): steps['divide_by'] = float(t.div)
-        else: steps |= dict(mean=t.mean.flatten().tolist(), std=t.std.flatten().tolist())
-    steps['transforms'] = [name for name in steps['transforms'] if name not in _ONLY_READ]
-    if isinstance(x, TensorImage) and x.shape[1:2] == (3,): steps['channels'] = 'RGB'
+        is_scaled = 'divide_by' in steps or 'mean' in steps
+        if isinstance(t, (IntToFloatTensor, Normalize)) and not is_image: continue  # Those two leave other tensors alone.
+        if isinstance(t, IntToFloatTensor) and not is_scaled: steps['divide_by'] = float(t.div)
+        elif isinstance(t, Normalize) and not {'mean', 'then'} & steps.keys(): steps |= dict(mean=t.mean.flatten().tolist(), std=t.std.flatten().tolist())
+        elif isinstance(t, AffineCoordTfm) or not is_scaled: steps['transforms'].append(_in_words(t))  # A resize may as well come first.
+        else: steps.setdefault('then', []).append(_in_words(t))
+    if is_image and 'mean' not in steps: steps |= dict(mean=[0.], std=[1.])
     return steps
 
 # %% ../../nbs/api/tools/13_interface.ipynb #27e8fb64
 def input_steps(learn:Learner, position:int, x:Tensor) -> dict:
     "How the learner's loaders make `x`, which is in the batch's input at `position`"
-    dl = learn.dls.loaders[:2][-1]
+    *_, dl = learn.dls.loaders[:2]  # The validation loader, if there is one
     table = getattr(dl, 'dataset', None)
     steps = _table_steps(table, x) if hasattr(table, 'cont_names') else _loader_steps(dl, position, x)
     return {key: value for key, value in steps.items() if value}
@@ -74,8 +83,11 @@ def output_steps(learn:Learner) -> dict:
         known = dict(none=probe, sigmoid=probe.sigmoid(), softmax=probe.softmax(-1))
         with suppress(Exception): steps['activation'] = next(name for name, want in known.items() if torch.allclose(loss.activation(probe), want))
         steps.setdefault('activation', f'{type(loss).__name__}.activation')
-    vocab = getattr(dl, 'vocab', None)
-    if isinstance(vocab, (L, list)) and len(vocab) and is_listy(vocab[-1]): vocab = vocab[-1]  # A text's own comes first.
+        if steps['activation'] == 'softmax': steps['axis'] = getattr(loss, 'axis', -1)
+    item_transforms = {_name(t): t for t in getattr(getattr(dl, 'after_item', None), 'fs', [])}
+    if 'PointScaler' in item_transforms: steps['coordinates'] = 'from -1 to 1 across the image'
+    vocab = getattr(item_transforms.get('AddMaskCodes', dl), 'vocab', None)
+    if isinstance(vocab, (L, list)) and len(vocab) and is_listy(vocab[-1]): vocab = vocab[-1]  # A text classifier has its words, and then its classes.
     if vocab is not None: steps['classes'] = [*map(_plain, vocab)]
     return {key: value for key, value in steps.items() if value != 'none'}
 
@@ -93,8 +105,12 @@ def describe(value:dict) -> str:
     if 'transforms' in value: parts.append(f"Made by {', '.join(value['transforms'])}.")
     if 'channels' in value: parts.append(f"The channels are {value['channels']}.")
     if 'divide_by' in value: parts.append(f"Divide the pixels by {value['divide_by']:g}.")
-    if 'mean' in value: parts.append(f"Normalise: subtract the mean {_some(value['mean'])}, and divide by the std {_some(value['std'])}.")
-    if 'changed_by_callback' in value: parts.append("Then change it as your callback's `before_batch` does.")
-    if 'activation' in value: parts.append(f"Apply {value['activation']} to get what `get_preds` gives.")
+    if value.get('std', [1]) != [1] or value.get('mean', [0]) != [0]:
+        parts.append(f"Normalise: subtract the mean {_some(value['mean'])}, and divide by the std {_some(value['std'])}.")
+    if 'then' in value: parts.append(f"Then apply {', '.join(value['then'])}.")
+    if 'changed_by_callback' in value: parts.append("Then change it as your callback does.")
+    if 'coordinates' in value: parts.append(f"Coordinates run {value['coordinates']}.")
+    along = f" along axis {value['axis']}" if 'axis' in value else ''
+    if 'activation' in value: parts.append(f"Apply {value['activation']}{along} to get what `get_preds` gives.")
     if 'classes' in value: parts.append(f"The classes are {_some(value['classes'])}.")
     return ' '.join(parts)

@@ -15,6 +15,7 @@ from torch import Tensor
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
 from fastcore.basics import patch
+from .context import require_no_amp_ctx
 from .graph import Flat, Graph, input_names, plain_tensors, resized, run_file
 from .half import checked_for, copy_in
 from .interface import describe, input_steps, output_steps
@@ -44,7 +45,11 @@ class _Export:
         learn = self.learn
         self.inputs.append(map_tensors(torch.clone, learn.xb))  # The model may write to its input.
         self.targets.append(learn.yb)
-        self.reference.add(tensors_in(learn.model(*learn.xb)), learn.xb, learn.yb)
+        learn.pred = learn.model(*learn.xb)
+        self.reference.add(tensors_in(learn.pred), learn.xb, learn.yb)
+        first = [t.clone() for t in plain_tensors(learn.pred)[:1]]
+        learn('after_pred')
+        self.changes_output = not _same(first, plain_tensors(learn.pred)[:1])
 
     def _collect(self, outputs:list) -> Predictions:
         found = Predictions()
@@ -64,6 +69,11 @@ class _Export:
             self.graph.save(Path(folder)/'model.onnx', {})
             outputs = run_file(Path(folder)/'model.onnx', [*self.flat, resized(self.flat[0], 1)])  # A single item must run too.
         return self._collect(outputs)
+
+    def described_outputs(self) -> list[dict]:
+        first, *others = self.graph.values('outputs')
+        by_callback = dict(changed_by_callback=True) if self.changes_output else {}
+        return [first | by_callback | output_steps(self.learn), *others]
 
     def described_inputs(self) -> list[dict]:
         values = self.graph.values('inputs')
@@ -99,17 +109,17 @@ def export_onnx(self:Learner,
     verbose:bool=True, # Say how far the predictions moved, and what the inputs must be
     **kwargs:Any # For `torch.onnx.export`, such as `opset_version`
 ) -> OnnxExport:
-    "Write `half_model('fp16')` in ONNX, for any batch size. It writes nothing if that moves the predictions too far."
+    "Write an fp16 copy of the model in ONNX, for any batch size. It writes nothing if that moves the predictions too far."
     if not all(map(find_spec, ('onnx', 'onnxscript', 'onnxruntime'))):
         raise ImportError("`export_onnx` needs the packages of the extra `fastamp[onnx]`. To get them: pip install onnx onnxscript onnxruntime")
+    require_no_amp_ctx()
     require_tolerance(tolerance)
     path, batches = self.path/fname, some_batches(self, dl)
     if path.is_dir() or not path.parent.is_dir(): raise FileNotFoundError(f"`fname` must be a file in a folder that exists, and {path} is not.")
     kept = checked_for(self, AMPMode.FP16, batches[0], wanted_in_fp32(self, keep_fp32, AMPMode))
     export = _Export(self, batches, tolerance, kwargs)
     found = with_enough_fp32(self, batches, export.reference, export.predict, kept, tolerance)
-    first, *others = export.graph.values('outputs')
-    result = OnnxExport(*found, export.described_inputs(), [first | output_steps(self), *others])
+    result = OnnxExport(*found, export.described_inputs(), export.described_outputs())
     if rank_distrib(): return result
     notes = dict(inputs=result.inputs, outputs=result.outputs, keep_fp32=result.keep_fp32)
     write_whole(path, lambda place: export.graph.save(place, notes), lambda: export.graph.save(path, notes))

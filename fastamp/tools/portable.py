@@ -18,7 +18,7 @@ from .tuned import keep_autotuning_open
 from ..utils.display import warn
 from ..utils.hardware import model_device, require
 from ..utils.modes import AMPMode
-from ..utils.modules import LOSS, SCALE, covers, resolve
+from ..utils.modules import LOSS, SCALE, covers, require_weights, resolve
 from ..utils.undo import Undo, tidy
 
 # %% ../../nbs/api/tools/03_portable.ipynb #f1a68ba9
@@ -36,6 +36,7 @@ def _advice(verdict:Verdict, check:FunctionCheck) -> str:
     if SCALE in verdict.repairs: sentences.append("Train without a `GradScaler`, or in bf16, which needs none.")
     if verdict.scale: sentences.append(f"Its gradients are tiny, so start your `GradScaler` with `init_scale={verdict.scale:.0f}`.")
     if not check.is_whole: sentences.append("The function stopped at that error, so check again after the repair, to cover what it does next.")
+    elif not check.has_gradients and not verdict.findings: sentences.append("The function gave no loss with a gradient, so only the forward pass was checked.")
     return ' '.join(sentences)
 
 # %% ../../nbs/api/tools/03_portable.ipynb #512cbe0e
@@ -52,7 +53,7 @@ def check_amp(
         raise TypeError(f"`function` must be a function with no arguments, such as `lambda: loss_func(model(x), y)`, not a {type(function).__name__}.")
     weights, mode = [*model.parameters()], AMPMode(amp_mode)
     if not weights: raise ValueError("`model` must be a module with weights, and this one has none. Pass the whole model that the function runs.")
-    if any(map(nn.parameter.is_lazy, weights)): raise ValueError("The model has lazy layers with no weights yet. Run one batch through it first.")
+    require_weights(weights)
     require(model_device(model), mode)
     check = FunctionCheck(model, mode)
     with Undo() as undo:

@@ -61,24 +61,23 @@ class AMPReport:
     def _by_mode(self) -> str|None: return ', '.join(f'{n:,} {mode}' for mode, n in self.modes.items()) if len(self.modes) > 1 else None
 
     def _memory_rows(self) -> list[tuple[str, Any]]:
-        if not self.max_memory: rows = [('memory saved on', ', '.join(self.lean))]
+        if not self.max_memory: rows = [('lean', ', '.join(self.lean))]
         else: rows = [('memory', f'a step peaks at {in_units(self.peak)}, of a budget of {in_units(self.max_memory)}'), ('at that peak', shares(self.memory)),
-                      ('to fit the budget', self.plan)]
-        return [*rows, ('for the largest batches', self.larger_batches)]
+                      ('savings used', 'none needed' if self.plan == 'nothing' else self.plan)]
+        return [*rows, ('after running out of memory', self.larger_batches)]
 
     def _table(self) -> Table:
-        arithmetic = self.amp_mode != 'fp32' and ARITHMETIC.get(self.kernels)
-        weights = self.weights and self.weights.replace('with a remainder', 'plus 8 bits for small updates')
-        rows = [('mode', self.amp_mode or 'no training on record'), ('device', self.device), ('layout', self.layout),
-                ('16-bit arithmetic', arithmetic), ('weights', weights), ('optimizer state', self.optimizer), *self._memory_rows(),
+        arithmetic = self.amp_mode != 'fp32' and ARITHMETIC.get(str(self.kernels))
+        rows = [('mode', self.amp_mode or 'not trained yet'), ('device', self.device), ('layout', self.layout),
+                ('16-bit arithmetic', arithmetic), ('weights', self.weights), ('optimizer state', self.optimizer), *self._memory_rows(),
                 ('steps', f'{self.steps:,}'), ('steps by mode', self._by_mode()), ('skipped steps', f'{self.skipped:,}'),
                 ('loss scale', self.loss_scale and f'{self.loss_scale:g}'),
                 ('check', self.check or (None if self._serving else 'not run')), ('against fp32', self._agreement and in_words(self._agreement)),
                 *((f"kept in fp32: {name or 'the whole model'}", why) for name, why in self.keep_fp32.items()),
                 *((f'without {SWITCH_NAMES[name]}', why) for name, why in self._off.items()),
-                *((f"16-bit activations: {name or 'the whole model'}", why) for name, why in self.spared.items()),
+                *((f"activations not stored in 8 bits: {name or 'the whole model'}", why) for name, why in self.spared.items()),
                 *((f'predicting in {mode}', entry['verdict']) for mode, entry in self._serving.items()),
-                *((f'predicting in {mode}, fp32: {name}', why) for mode, entry in self._serving.items() for name, why in entry['repairs'].items()
+                *((f'kept in fp32 to predict in {mode}: {name}', why) for mode, entry in self._serving.items() for name, why in entry['repairs'].items()
                   if name not in self.keep_fp32),
                 ('versions', ', '.join(f'{name} {number}' for name, number in self.versions.items()))]
         return Table('Training precision', ['setting', 'value'], [(k, str(v).replace('`', "'")) for k, v in rows if v])

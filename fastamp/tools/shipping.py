@@ -8,7 +8,8 @@ __all__ = ['own_loader', 'some_batches', 'in_fp32', 'Predictions', 'Difference',
 
 # %% ../../nbs/api/tools/10_shipping.ipynb #00790c3b
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import accumulate
 from numbers import Real
 from typing import Any, NamedTuple
 import numpy as np
@@ -20,8 +21,9 @@ from ..check.verdict import Verdict
 from .check import examine, repairs_for
 from ..train.changes import follow_model
 from ..train.dryrun import DryRun, protect_hooks
+from ..train.messages import listed
 from ..utils.modes import AMPMode
-from ..utils.modules import LOSS, label, resolve
+from ..utils.modules import LOSS, is_layer, label, named_modules, resolve
 from ..utils.ranks import Ranks
 from ..utils.tensors import count_items, tensors_in
 from ..utils.undo import Undo
@@ -29,12 +31,13 @@ from ..utils.undo import Undo
 # %% ../../nbs/api/tools/10_shipping.ipynb #b42b5a1f
 def own_loader(learn:Learner) -> Any:
     "The validation loader, or else the training loader. `None` if neither has data, as in a loaded export."
-    return next((dl for dl in learn.dls.loaders[1::-1] if len(dl)), None)
+    return next((dl for dl in reversed(learn.dls.loaders[:2]) if len(dl)), None)
 
 def some_batches(learn:Learner, dl:Any, most:int=32) -> list:
     "About a thousand items from `dl`, or else from the learner's own loader, in at most so many batches"
     batches: list = []
-    if dl is None: dl = own_loader(learn) or []
+    if dl is None: dl = own_loader(learn)
+    if dl is None: raise ValueError("This learner has no data, like any loaded export. Pass `dl=learn.dls.test_dl(items)`.")
     with Undo() as undo:
         for batch in DryRun(learn, undo).given_batches(dl, most):
             batches.append(batch)
@@ -60,7 +63,7 @@ class Predictions:
         self._ties: list[np.ndarray] = []
 
     def add(self, pred:Any, inputs:Any, targets:Any) -> None:
-        found = predictions_in(pred)
+        found = predictions_in(pred, most=None)
         if not found: raise ValueError("There is nothing to compare: the model's prediction holds no floating-point tensor. Use `learn.export()`.")
         self.items += count_items(inputs)
         self.are_scores &= bool(tensors_in(targets)) and all(target_for(t, targets) is None for t in found)
@@ -68,15 +71,15 @@ class Predictions:
         self._answers.append(answers(found, targets))
         self._ties.append(near_ties(found, targets))
 
-    def tables(self) -> list[np.ndarray]:
+    def columns(self) -> list[np.ndarray]:
         "The columns of each output"
         return [np.concatenate([table for table in same if table.shape[1] == same[0].shape[1]]) for same in zip(*self._tables)]
 
-    def answers(self) -> np.ndarray: return np.concatenate(self._answers)
+    def all_answers(self) -> np.ndarray: return np.concatenate(self._answers)
 
-    def count_changed(self, reference:'Predictions') -> int:
+    def changed_from(self, reference:'Predictions') -> int:
         "How many answers differ, other than those that were a near tie"
-        actual, wanted = self.answers(), reference.answers()
+        actual, wanted = self.all_answers(), reference.all_answers()
         if actual.shape == wanted.shape: actual = np.where(np.concatenate(reference._ties), wanted, actual)
         return count_changed(actual, wanted)
 
@@ -98,7 +101,7 @@ class Difference(NamedTuple):
     items: int
     moved: float  # The root mean square of the change in the predictions over their standard deviation, in the worst column
     predictions: int
-    changed: int  # Predicted classes that differ, or values that differ by a twentieth of their standard deviation
+    changed: int  # Predicted classes that differ and were no near tie, or values that differ by a twentieth of their standard deviation
     keep_fp32: list[str]
 
     def __str__(self) -> str:
@@ -106,11 +109,11 @@ class Difference(NamedTuple):
 
 @np.errstate(all='ignore')
 def difference(actual:Predictions, reference:Predictions, kept:list[str]) -> Difference:
-    moved = max(_moved(*pair, reference.are_scores) for pair in zip(reference.tables(), actual.tables()))
-    return Difference(reference.items, moved, len(reference.answers()), actual.count_changed(reference), kept)
+    moved = max(_moved(*pair, reference.are_scores) for pair in zip(reference.columns(), actual.columns()))
+    return Difference(reference.items, moved, len(reference.all_answers()), actual.changed_from(reference), kept)
 
 def is_within(found:Difference, tolerance:float) -> bool:
-    "One changed prediction is always allowed, since some item is usually near a tie"
+    "One changed prediction is always allowed, or a small sample would fail by chance"
     return found.moved <= tolerance and found.changed <= max(1, tolerance*found.predictions)
 
 # %% ../../nbs/api/tools/10_shipping.ipynb #f342d650
@@ -130,25 +133,35 @@ def check_prediction(learn:Learner, mode:AMPMode, batch:Any, kept:Collection[str
 def require_tolerance(tolerance:Any) -> None:
     if not (isinstance(tolerance, Real) and float(tolerance) >= 0): raise ValueError(f"`tolerance` must be a number from 0 up, such as 0.01, not {tolerance!r}.")
 
+def _smallest_layers(model:nn.Module) -> Iterator[list[str]]:
+    "The layers that together have up to a hundredth of the weights, then a twentieth, then a fifth. A model's head and stem are small, and the most sensitive."
+    sizes = {name: sum(p.numel() for p in m.parameters(recurse=False) if p.ndim > 1) for name, m in named_modules(model).items() if is_layer(m)}
+    names = sorted((name for name in sizes if sizes[name]), key=sizes.__getitem__)
+    totals, whole = [*accumulate(sizes[name] for name in names)], sum(p.numel() for p in model.parameters())
+    for share in .01, .05, .2: yield [name for name, total in zip(names, totals) if total <= share*whole]
+
 def with_enough_fp32(
     learn:Learner,
     batches:list,
     reference:Predictions,
     predict:Callable[[list[str]], Predictions], # With these modules in fp32
     kept:list[str],
-    tolerance:float
+    tolerance:float,
+    counts_changes:bool=True # If not, only `moved` must be within the tolerance.
 ) -> Difference:
-    "While the predictions are too far off, keep in fp32 what the check finds in the worst batch. Raises if that does not suffice."
+    "While the predictions are too far off, keep in fp32 what the check finds in the worst batch, or else the smallest layers. Raises if those do not suffice."
+    smallest = _smallest_layers(learn.model)
     while True:
         actual = predict(kept)
         result = difference(actual, reference, kept)
-        if is_within(result, tolerance): return result
+        if is_within(result if counts_changes else result._replace(changed=0), tolerance): return result
         batch = batches[actual.furthest_from(reference)]
         found = [name for mode in AMPMode for name in check_prediction(learn, mode, batch, kept).keep_fp32 if name not in (*kept, LOSS)]
+        found = found or next((names for names in smallest if not {*names} <= {*kept}), [])
         if not found:
             raise FloatingPointError(f"16 bits change this model too much, so nothing was written. {result} The tolerance is {tolerance:.2%}. "
-                                     "Name the sensitive modules with `keep_fp32=`, raise `tolerance`, or use `learn.export()`.")
+                                     "Name the sensitive modules with `keep_fp32=`, give an export a larger `tolerance`, or ship it in fp32.")
         kept = [*dict.fromkeys([*kept, *found])]
 
 def kept_in_words(names:list[str], model:nn.Module) -> str:
-    return f" These stay in fp32: {', '.join(label(name, model) for name in names)}." if names else ''
+    return f" These stay in fp32: {listed([label(name, model) for name in names])}." if names else ''

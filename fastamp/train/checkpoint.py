@@ -21,7 +21,7 @@ from fastai.torch_core import rank_distrib
 from fastcore.foundation import L
 from fastcore.xtras import join_path_file
 from ..cast.fp32 import call_fp32
-from ..cast.kept import names_kept, without_wrappers
+from ..cast.kept import changed_modules, without_wrappers
 from ..lean.compact import Compact
 from ..lean.moments import move_state_to_host
 from ..lean.weights import copies_on_host
@@ -40,14 +40,18 @@ from ..utils.tensors import floats
 from ..utils.undo import Undo, tidy
 
 # %% ../../nbs/api/train/10_checkpoint.ipynb #b04e7d30
-def _has_state(learn:Learner) -> bool: return 'amp_state' in vars(learn) or bool(names_kept(learn.model))
+def _has_state(learn:Learner) -> bool: return 'amp_state' in vars(learn) or bool(changed_modules(learn.model))
+
+def _repairs(learn:Learner) -> Repairs:
+    precision: Any = precision_of(learn)
+    return Repairs(learn, precision._options() if isinstance(precision, Plugin) else Options())
 
 def _state_to_store(learn:Learner) -> dict:
     "A copy of the learner's state, with the modules that the user wants in fp32 now"
     follow_model(learn)
-    precision: Any = precision_of(learn)
-    options = precision._options() if isinstance(precision, Plugin) else Options()
-    return {**deepcopy(state_of(learn).data), 'keep_fp32': Repairs(learn, options).asked()}
+    return {**deepcopy(state_of(learn).data), 'keep_fp32': _repairs(learn).asked()}
+
+def _has_fp32_layers(state:dict) -> bool: return bool(state['keep_fp32']) or any(checked['repairs'] for checked in state['checks'].values())
 
 @overrides('save', Learner)
 @tidy
@@ -57,9 +61,13 @@ def _save(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
     if not _has_state(learn): return original(file, *args, **kwargs)
     with Undo() as undo:
         copies_on_host(learn.model, undo)
+        stored = _state_to_store(learn)
+        if learn.opt is None and _has_fp32_layers(stored):  # The state lies inside the optimizer's.
+            undo.shadow(learn, opt=None)
+            learn.create_opt()
         if learn.opt is not None:
             opt_state = learn.opt.state_dict
-            undo.shadow(learn.opt, state_dict=lambda: {**opt_state(), 'fastamp': _state_to_store(learn)})
+            undo.shadow(learn.opt, state_dict=lambda: {**opt_state(), 'fastamp': stored})
         if rank_distrib() or not isinstance(file, (str, Path)): return original(file, *args, **kwargs)
         path = join_path_file(file, learn.path/learn.model_dir, ext='.pth')
         write_whole(path, lambda place: original(place.with_suffix(''), *args, **kwargs), lambda: original(file, *args, **kwargs))
@@ -85,6 +93,7 @@ def _load(original:Callable, learn:Learner, file:Any, *args:Any, **kwargs:Any) -
     if not found and str(file) in state.saved_files: state.expire_verdicts(keep_fallbacks=True)
     elif not found: state.forget_weights()
     state.remembered, state.predicted = None, 0
+    if found: state.data['keep_fp32'] = _repairs(learn).chosen()  # The learner's own `keep_fp32=` wins over the file's.
     if is_lean: move_state_to_host(learn.opt)
     if 'amp_state' in vars(learn): match_state(learn.opt)
     return result

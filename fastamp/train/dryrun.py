@@ -31,7 +31,7 @@ from .peek import is_bookkeeping, peek
 from .plugin import Extended, PRECISIONS, Plugin, extend, is_distributed, relink, run_stage
 from .state import work_on_a_copy
 from ..utils.hardware import model_device, out_of_memory
-from ..utils.modules import unwrap
+from ..utils.modules import require_weights, unwrap
 from ..utils.snapshot import Snapshot, reachable, restorer
 from ..utils.undo import Undo
 
@@ -155,8 +155,7 @@ class DryRun:
         undo:Undo,
         steps:bool=False # Will the optimizer step? The weights and its state are then copied to the CPU.
     ):
-        if any(map(nn.parameter.is_lazy, all_params(learn))):
-            raise ValueError("The model has lazy layers with no weights yet. Run one batch through it first: `learn.model(*learn.dls.one_batch()[:-1])`.")
+        require_weights(all_params(learn))
         self.learn, self.undo, self.device = learn, undo, fit_device(learn)
         self.cbs = shaping_cbs(learn)
         shapers = loss_shapers(learn)

@@ -64,7 +64,7 @@ def _weight_formats(weights:list[Tensor]) -> str|None:
     for p in filterfalse(is_lazy, weights):
         form = form_of(p)
         name = _dtype_name(form.stored if form else p)
-        sizes[f'{name} with a remainder' if isinstance(form, Split) else name] += p.numel()
+        sizes[f'{name} plus 8 bits' if isinstance(form, Split) else name] += p.numel()
     return _largest_first(sizes)
 
 def _optimizer_formats(opt:Any) -> str|None:

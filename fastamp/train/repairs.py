@@ -40,12 +40,15 @@ class Repairs:
 
     # What runs in fp32
 
-    def asked(self) -> list[str]:
-        "The names of the modules that the user wants in fp32: by the latest `keep_fp32=`, or by the function `keep_fp32`"
+    def chosen(self) -> list[str]:
+        "The names of the modules that the latest `keep_fp32=` selects"
         model, given = unwrap(self.learn.model), self.options.keep_fp32
-        if given is None: wanted = self.state.data['keep_fp32']
-        else: wanted = [renamed(p, self.options.named_in, model) if isinstance(p, str) else p for p in given]
-        return resolve(model, [*wanted, *names_kept(model)], strict=False)
+        if given is None: return self.state.data['keep_fp32']
+        return resolve(model, [renamed(p, self.options.named_in, model) if isinstance(p, str) else p for p in given], strict=False)
+
+    def asked(self) -> list[str]:
+        "Those, and the modules that the function `keep_fp32` has changed"
+        return resolve(self.learn.model, [*self.chosen(), *names_kept(self.learn.model)], strict=False)
 
     def _stored(self) -> dict[str, str]: return self.checked['repairs'] | dict.fromkeys(self.trying, 'on trial') if self.options.check else {}
 
@@ -66,8 +69,8 @@ class Repairs:
     def kept(self) -> dict[str, str]:
         "All that runs in fp32 under the mode, each with its reason"
         kept = self.named()
-        for name in final_activations(self.learn.model): kept.setdefault(name, 'an activation that may end the model')
-        for name in attention_around(self.learn.model, kept): kept.setdefault(name, 'it uses the weights of its `out_proj` itself')
+        for name in final_activations(self.learn.model): kept.setdefault(name, 'a final sigmoid or softmax')
+        for name in attention_around(self.learn.model, kept): kept.setdefault(name, 'its `out_proj` is kept in fp32')
         return kept
 
     def spared(self) -> list[nn.Module]:

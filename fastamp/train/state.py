@@ -165,7 +165,9 @@ def _from_version_3(old:dict) -> dict: return old | dict(version=4, budget={}, r
 
 def _from_version_4(old:dict) -> dict:
     "What the user had asked for is known from the latest step"
-    return old | dict(version=5, keep_fp32=[name for name, why in old['ran'].get('keep_fp32', {}).items() if why == 'asked for with keep_fp32'])
+    asked = [name for name, why in old['ran'].get('keep_fp32', {}).items() if why == 'asked for with keep_fp32']
+    ran = old['ran'] and old['ran'] | dict(weights=old['ran']['weights'] and old['ran']['weights'].replace('with a remainder', 'plus 8 bits'))
+    return old | dict(version=5, keep_fp32=asked, ran=ran)
 
 def _is_sound(data:Any) -> bool:
     if not _fits(data, StateDict): return False

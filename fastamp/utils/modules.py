@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['LOSS', 'LAYOUT', 'TF32', 'SCALE', 'KERNELS', 'SWITCHES', 'unwrap', 'named_modules', 'is_stock', 'is_compiled',
-           'is_opaque', 'is_inside', 'is_layer', 'with_children', 'attention_around', 'covers', 'label', 'patterns',
-           'resolve', 'renamed', 'outline', 'final_activations']
+           'is_opaque', 'is_inside', 'is_layer', 'with_children', 'attention_around', 'require_weights', 'covers',
+           'label', 'patterns', 'resolve', 'renamed', 'outline', 'final_activations']
 
 # %% ../../nbs/api/utils/06_modules.ipynb #516f146f
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
@@ -63,6 +63,10 @@ def with_children(module:nn.Module) -> list[nn.Module]:
 def attention_around(model:nn.Module, names:Collection[str]) -> list[str]:
     "Each `MultiheadAttention` whose `out_proj` is among `names`. It uses that layer's weights, and never calls it."
     return [name for name, m in named_modules(model).items() if isinstance(m, nn.MultiheadAttention) and f'{name}.out_proj'.lstrip('.') in names]
+
+def require_weights(weights:Iterable[Any]) -> None:
+    if any(map(nn.parameter.is_lazy, weights)):
+        raise ValueError("The model has lazy layers with no weights yet. Run one batch through it first, as in `learn.model(*learn.dls.one_batch()[:-1])`.")
 
 def covers(model:nn.Module, names:Collection[str]) -> bool:
     "Whether every layer of `model` is inside one of the modules `names`"
