@@ -136,6 +136,15 @@ def budgets():
     return error, run('bf16', model=tall, max_memory=['1GB', '7.5MB'][RANK], talks=False)
 
 
+def own_backward(cast):
+    "The gradients of a loop of one's own, over two batches. Only rank 1's loss is large enough to overflow."
+    learn = cast(make(wide))
+    ddp = nn.parallel.DistributedDataParallel(learn.model)
+    for x, y in learn.dls.train[2*RANK:2*RANK + 2]:
+        with learn.amp_ctx(): (learn.loss_func(ddp(x), y)*[1, 100][RANK]).backward()
+    return torch.cat([p.grad.flatten() for p in ddp.parameters()])
+
+
 if __name__ == '__main__':
     torch.save((one_rank_in_trouble(), budgets(), [with_logits('logits'), with_logits(False)]), f'memory{RANK}.pt')
     torch.save(dict(
@@ -151,5 +160,6 @@ if __name__ == '__main__':
         static_fp16=run('fp16', loss=steep, ddp=dict(static_graph=True), init_scale=None),
         error=run('bf16', before=numpy_on_rank_1), grown=run('fp16', on_rank_1(1e4, lambda cb: cb.train_iter >= 4)),
         failing=run('bf16', before=no_room_on_rank_1), named=run('bf16', keep_fp32='3'), tuned=run('fp16', before=tune)), f'rank{RANK}.pt')
+    torch.save([own_backward(Learner.to_fp16), own_backward(Learner.to_fp32)], f'own{RANK}.pt')
     dist.barrier()
     dist.destroy_process_group()

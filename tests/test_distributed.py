@@ -17,6 +17,8 @@ def test_ranks_agree():
     finally:
         for p in ranks: p.kill()
     for rank in range(2):
+        actual, reference = torch.load(f'own{rank}.pt')
+        assert (actual - reference).norm() < .005*reference.norm()
         trouble, (error, planned), logits = torch.load(f'memory{rank}.pt')
         torch.testing.assert_close(*logits, atol=5e-3, rtol=0)
         for weights in trouble['recovers']: assert_same(weights, trouble['healthy'])

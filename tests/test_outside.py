@@ -68,8 +68,11 @@ def test_the_backward_pass_of_a_loss_in_any_form_is_checked(form):
 
 def test_a_gradient_penalty(mode):
     set_seed(0)
-    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(16, 8, requires_grad=True)
-    def penalty(): return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(16, 8)
+    def penalty():
+        z = x*2
+        z.requires_grad = True
+        return torch.autograd.grad(model(z).sum(), z, create_graph=True)[0].square().mean()
     result = check_amp(model, penalty, mode, verbose=False)
     assert result and result.fp32_loss == pytest.approx(penalty().item())
 

@@ -64,6 +64,13 @@ def test_code_that_changes_the_gradient(change, size):
     assert_as_in_fp32(work, make(smooth, shape=(3, 6, 6)))
 
 
+def test_a_custom_function_does_not_wear_the_scale_down():
+    def work(learn, x):
+        for _ in range(20): grads = torch.autograd.grad(learn.model[2:](Clip.apply(learn.model[:2](x))).float().sum()*1e-9, x)
+        return grads
+    assert_as_in_fp32(work, make(smooth, shape=(3, 6, 6)))
+
+
 @pytest.mark.parametrize('transform', [lambda f: torch.func.vmap(torch.func.grad(f)), torch.func.grad, torch.func.jacrev])
 def test_torchs_transforms(transform):
     assert_as_in_fp32(lambda o, x: [transform(lambda x: o.model(x.view(-1, 3, 6, 6)).float().sum()*1e-9)(x.detach())], make(smooth, shape=(3, 6, 6)))

@@ -81,6 +81,14 @@ def test_half_model_of_any_layer(layer, amp_mode):
     assert_near(half(x), learn.model.eval()(x), .005 if amp_mode == 'fp16' else .04)
 
 
+def test_half_model_in_the_middle_of_a_lean_fit():
+    learn, found = make(lambda: nn.Sequential(nn.Linear(8, 1024), nn.Linear(1024, 1))).to_bf16(lean=True), []
+    def look(o):
+        with torch.no_grad(): found.append((o.half_model('fp16')(inputs(o)), copy.deepcopy(o.model)(inputs(o))))
+    learn.fit(1, cbs=Callback(after_epoch=lambda cb: look(cb.learn)))
+    assert_near(*found[0])
+
+
 def test_half_model_of_an_export():
     learn, x = exportable(lambda: hot().model)
     learn.to_bf16(keep_fp32='2').fit(1)
@@ -184,11 +192,25 @@ def test_onnx_of_a_transformer_that_was_trained_in_bf16():
     assert_near(run_onnx(*(x := tokens(5, 20)).values()), learn.model.eval()(x))
 
 
-def test_onnx_keeps_more_layers_for_a_later_batch():
-    learn = make(lambda: nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 1)))
+@pytest.mark.pretrained
+def test_onnx_of_flan_t5s_encoder():
+    from transformers import AutoTokenizer, T5EncoderModel
+    class Encoder(nn.Module):
+        def __init__(self): super().__init__(); self.t5 = T5EncoderModel.from_pretrained('google/flan-t5-small')
+        def forward(self, tokens): return self.t5(**tokens)
+    tokens = dict(AutoTokenizer.from_pretrained('google/flan-t5-small')(['The house is small.', 'We cook.'], padding=True, return_tensors='pt'))
+    learn = Learner(DataLoaders([], []), Encoder(), nn.MSELoss())
+    result = learn.export_onnx(dl=[(tokens,)], verbose=False)
+    assert_half_the_size(learn)
+    assert result.keep_fp32 and all(name.endswith('.wo') for name in result.keep_fp32) and result.outputs[0]['name'] == 'last_hidden_state'
+    assert_near(run_onnx(*tokens.values()), learn.model(tokens).last_hidden_state, .002)
+
+
+def test_onnx_keeps_more_layers_for_a_later_batch(device):
+    learn = make(lambda: nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 1)), device=device)
     x = inputs(learn)
     with no_trace(learn): assert learn.export_onnx(dl=[x, x*1e6], verbose=False).keep_fp32 == ['0']
-    assert_near(run_onnx(x*1e6), learn.model(x*1e6))
+    assert_near(run_onnx(x.cpu()*1e6), learn.model(x*1e6).cpu())
 
 
 def test_every_output_counts_and_a_small_layer_is_kept_if_that_helps():

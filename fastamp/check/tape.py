@@ -145,6 +145,7 @@ class Tape(LowestMode):
 
     def _record(self, func:Any, args:tuple, kwargs:dict) -> Any:
         name = name_of(func)
+        if func == Tensor.requires_grad.__set__: return self._record(Tensor.requires_grad_, args, kwargs)  # type: ignore[attr-defined]
         if name == '.dtype' and not self._is_off(): self._safely(self._note_dtype, args[0])
         if _kind(name) == 'metadata' or self._is_off(): return func(*args, **kwargs)
         if func is Tensor.register_hook and self.wrap_hook and not args[0].is_leaf: return func(args[0], self.wrap_hook(args[1]))

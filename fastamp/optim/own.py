@@ -142,11 +142,11 @@ class OwnScaler:
             tries.run(min(2.**math.floor(math.log2(_AIM/tries.norm)) if tries.norm else tries.scale*2**16, MAX_SCALE))
         highest = tries.scale
         if not tries.lower_until_finite(): return False
-        has_functions = any(is_users_function(type(node)) for t in outputs for node in graph_nodes(t))
-        if tries.ranks.any(has_functions): tries.lower_until_linear()
         if tries.norm:
             self.scale = tries.scale
             if tries.scale < highest: self.too_low = min(_TOO_LOW, tries.norm*tries.scale/8)  # Or the next pass would try a higher scale in vain.
+        has_functions = any(is_users_function(type(node)) for t in outputs for node in graph_nodes(t))
+        if tries.ranks.any(has_functions): tries.lower_until_linear()
         if not has_hooks: return True
         running.is_trial = False
         tries.run(tries.scale)
