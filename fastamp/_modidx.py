@@ -1743,6 +1743,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'fastamp/tools/shipping.py'),
                                         'fastamp.tools.shipping.Difference.__str__': ( 'api/tools/shipping.html#difference.__str__',
                                                                                        'fastamp/tools/shipping.py'),
+                                        'fastamp.tools.shipping.NoOutputError': ( 'api/tools/shipping.html#nooutputerror',
+                                                                                  'fastamp/tools/shipping.py'),
                                         'fastamp.tools.shipping.Predictions': ( 'api/tools/shipping.html#predictions',
                                                                                 'fastamp/tools/shipping.py'),
                                         'fastamp.tools.shipping.Predictions.__init__': ( 'api/tools/shipping.html#predictions.__init__',

@@ -3,6 +3,7 @@ import pytest
 import torch.nn.functional as F
 from fastai.callback.hook import Hook
 from helpers import *
+from torch.utils.checkpoint import checkpoint
 
 
 def smooth(): return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.Tanh(), nn.Conv2d(8, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(128, 1))
@@ -43,6 +44,13 @@ def test_every_kind_of_hook_gets_the_true_gradient_once(size, device):
             features.retain_grad()
             (model[4:](features)[0, 0].float()*size).backward()
         return [*seen, features.grad, x.grad]
+    assert_as_in_fp32(work, make(smooth, shape=(3, 6, 6), device=device))
+
+
+@pytest.mark.parametrize('reentrant', [False, True])
+def test_checkpointing_in_nested_blocks(reentrant, device):
+    def work(learn, x):
+        with learn.amp_ctx(): return by_backward(checkpoint(learn.model, x, use_reentrant=reentrant).float()*1e-9, x, learn.model[0].weight)
     assert_as_in_fp32(work, make(smooth, shape=(3, 6, 6), device=device))
 
 

@@ -2,13 +2,15 @@
 import json, os, sys
 from pathlib import Path
 
-import onnx, onnxruntime, pandas as pd, pytest
+import pandas as pd, pytest
 import torch.nn.functional as F
 from fastai.tabular.all import Categorify, FillMissing, TabularDataLoaders, tabular_learner
 from fastai.vision.all import CategoryBlock, DataBlock, ImageBlock, MaskBlock, Normalize, Resize, aug_transforms, load_learner, resnet18, unet_learner, vision_learner
 from helpers import *
 from test_check import Attention, RMSNorm, around
 from test_serving import Cancels, exportable, hot, inputs, repaired
+
+onnx, onnxruntime = map(pytest.importorskip, ['onnx', 'onnxruntime'])  # The machine of `benchmarks/gpu.sh` may lack them.
 
 
 def assert_near(actual, reference, share=.01):
@@ -87,6 +89,13 @@ def test_half_model_in_the_middle_of_a_lean_fit():
         with torch.no_grad(): found.append((o.half_model('fp16')(inputs(o)), copy.deepcopy(o.model)(inputs(o))))
     learn.fit(1, cbs=Callback(after_epoch=lambda cb: look(cb.learn)))
     assert_near(*found[0])
+
+
+def test_half_model_that_returns_classes():
+    class Classes(nn.Linear):
+        def forward(self, x): return super().forward(x).argmax(1)
+    learn = make(lambda: Classes(8, 3))
+    assert_same(learn.half_model()(inputs(learn)), learn.model(inputs(learn)))
 
 
 def test_half_model_of_an_export():

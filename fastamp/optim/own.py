@@ -45,7 +45,8 @@ class TrueGradientHook:
         return map_tensors(lambda grad: (grad*scale).to(next(dtypes, grad.dtype)), result)
 
 def is_scaling() -> bool:
-    "Whether this thread is inside a scaled pass, which an outer `amp_ctx` must not scale again"
+    "Whether this call is part of a pass that has its scale already, as with nested blocks or reentrant checkpointing"
+    if torch._C._current_graph_task_id() >= 0: return True  # This may be a GPU's thread, which must not wait for the lock.
     with running.lock: return running.scale is not None
 
 def prepare_for_own_backward(undo:Undo) -> None:

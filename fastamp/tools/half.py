@@ -17,7 +17,7 @@ from ..cast.half import half_copy
 from ..cast.policy import CastPolicy
 from ..precision import present_options
 from .check import repairs_for
-from .shipping import Predictions, check_prediction, difference, in_fp32, own_loader, some_batches, wanted_in_fp32, with_enough_fp32
+from .shipping import NoOutputError, Predictions, check_prediction, difference, in_fp32, own_loader, some_batches, wanted_in_fp32, with_enough_fp32
 from ..train.state import state_of
 from ..utils.display import warn
 from ..utils.modes import AMPMode
@@ -61,7 +61,8 @@ def _as_good_as_autocast(learn:Learner, mode:AMPMode, batch:Any, kept:list[str])
         with Undo() as undo:
             policy.switch_kernels(undo)
             return copy_in(mode, learn, names)(*inputs)
-    reference = predicted(learn.model)
+    try: reference = predicted(learn.model)
+    except NoOutputError: return kept  # Its output is only a loss, or indices.
     allowed = max(5*difference(predicted(under_autocast), reference, kept).moved, .05)
     return with_enough_fp32(learn, [batch], reference, lambda names: predicted(partial(by_copy, names)), kept, allowed, counts_changes=False).keep_fp32
 
