@@ -58,6 +58,12 @@ def mode(request, monkeypatch):
     return request.param[-4:]
 
 
+def pytest_collection_finish():
+    "Each `gc.collect()` would spend half a second on the libraries that the tests have imported"
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items[:]:

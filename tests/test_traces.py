@@ -106,9 +106,9 @@ def test_state_that_nothing_writes_is_not_copied(guard):
 
 def lines_run(action, stop_at=None):
     "The lines of fastamp that `action` runs. It is interrupted at the first visit to `stop_at`."
-    lines, package = {}, str(Path(fastamp.__file__).parent)
+    lines, traced = {}, stop_at[0] if stop_at else str(Path(fastamp.__file__).parent)
     def trace(frame, event, arg):
-        if not frame.f_code.co_filename.startswith(package): return None
+        if not frame.f_code.co_filename.startswith(traced): return None
         if event != 'line': return trace
         # A `with` line is visited again as its block ends.
         lines[place := (frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)] = True
