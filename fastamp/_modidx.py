@@ -2678,6 +2678,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'fastamp.utils.modules.is_opaque': ('api/utils/modules.html#is_opaque', 'fastamp/utils/modules.py'),
                                        'fastamp.utils.modules.is_stock': ('api/utils/modules.html#is_stock', 'fastamp/utils/modules.py'),
                                        'fastamp.utils.modules.label': ('api/utils/modules.html#label', 'fastamp/utils/modules.py'),
+                                       'fastamp.utils.modules.modules_in': ( 'api/utils/modules.html#modules_in',
+                                                                             'fastamp/utils/modules.py'),
                                        'fastamp.utils.modules.named_modules': ( 'api/utils/modules.html#named_modules',
                                                                                 'fastamp/utils/modules.py'),
                                        'fastamp.utils.modules.outline': ('api/utils/modules.html#outline', 'fastamp/utils/modules.py'),

@@ -13,7 +13,7 @@ from torch import nn
 from .fp32 import autocast_device, call_fp32, has_16bit_weights
 from .lasting import remove_wrapper, set_wrapper, wrapper_of
 from ..utils.modes import is_16bit
-from ..utils.modules import LOSS, attention_around, is_inside, named_modules, require_weights, unwrap, with_children
+from ..utils.modules import LOSS, attention_around, is_inside, modules_in, named_modules, require_weights, unwrap
 from ..utils.tensors import cast_floats, tensors_in, upcast
 from ..utils.undo import Undo
 
@@ -42,8 +42,7 @@ def _count(module:nn.Module, part:str, change:int) -> None:
 class KeptInFp32:
     "The handle that `keep_fp32` returns. It is also a context, which removes it at its end."
     def __init__(self, model:nn.Module, names:Collection[str]):
-        names = {*names, *attention_around(model, names)}
-        modules = dict.fromkeys(m for name, outer in named_modules(model).items() if name in names for m in with_children(outer))
+        modules = modules_in(model, {*names, *attention_around(model, names)})
         require_weights(p for m in modules for p in m.parameters(recurse=False))
         self._wanted = [(m, 'whole') for m in modules]
         if LOSS in names: self._wanted.append((unwrap(model), 'output'))

@@ -22,7 +22,7 @@ from .tf32 import forbid_tf32
 from ..utils.classes import is_fastais
 from ..utils.hardware import kernels, model_device
 from ..utils.modes import AMPMode
-from ..utils.modules import KERNELS, LOSS, SCALE, TF32, named_modules, with_children
+from ..utils.modules import KERNELS, LOSS, SCALE, TF32, modules_in, with_children
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/cast/10_policy.ipynb #aebdf317
@@ -65,9 +65,9 @@ class CastPolicy:
     def fp32_modules(self) -> dict[nn.Module, bool]:
         "Each module that must be made to run in fp32, and whether it has 16-bit weights"
         if not self.casts: return {}
-        if self.mode is None: outermost = [self.model] if has_16bit_weights(self.model) else []
-        else: outermost = [m for name, m in named_modules(self.model).items() if name in self.keep_fp32]
-        return {m: has_16bit_weights(m) for outer in outermost for m in with_children(outer)}
+        if self.mode is None: modules = with_children(self.model) if has_16bit_weights(self.model) else []
+        else: modules = modules_in(self.model, self.keep_fp32)
+        return {m: has_16bit_weights(m) for m in modules}
 
     @cached_property
     def _replicated(self) -> list[nn.Module]:

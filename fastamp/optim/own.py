@@ -108,7 +108,7 @@ class OwnScaler:
             passes.reset()
             passes.run(scale, keep_graph)
             return passes.gradients()
-        try: self._run_at_a_good_scale(run, outputs, ranks)
+        try: self._run_at_a_good_scale(run, outputs, passes.nodes, ranks)
         finally:
             for p, grad in earlier.items(): p.grad = _added(grad, p.grad)
         passes.deliver(run_hooks=True)
@@ -121,21 +121,21 @@ class OwnScaler:
             kept = dict(retain_graph=True) if keep_graph else {}
             grads = torch.autograd.grad(outputs, inputs, [gradient*scale for gradient in gradients], **options | kept)
             return map_tensors(lambda grad: upcast(grad)/scale, grads)
-        return self._run_at_a_good_scale(run, outputs, Ranks())
+        return self._run_at_a_good_scale(run, outputs, [node for t in outputs for node in graph_nodes(t)], Ranks())
 
-    def _run_at_a_good_scale(self, run:Callable[[float, bool], Any], outputs:list[Tensor], ranks:Ranks) -> Any:
+    def _run_at_a_good_scale(self, run:Callable[[float, bool], Any], outputs:list[Tensor], nodes:list, ranks:Ranks) -> Any:
         "The result of `run(scale, keep_graph)`. If no scale will do, the pass runs as it would without fastamp."
         tries = _Tries(run, ranks)
         with running.lock, Undo() as undo:
             undo.shadow(running, scale=None, is_trial=False)
             try:
-                if not ranks.any(_has_nan(outputs)) and self._search(tries, outputs): return tries.result
+                if not ranks.any(_has_nan(outputs)) and self._search(tries, nodes): return tries.result
             except RuntimeError as e:
                 if 'donated buffers' not in str(e): raise  # That is compiled code, which cannot run twice.
             running.scale, running.is_trial = 1., False
             return run(1., False)
 
-    def _search(self, tries:_Tries, outputs:list[Tensor]) -> bool:
+    def _search(self, tries:_Tries, nodes:list) -> bool:
         "Run passes until the last has a good scale. Returns whether there was one."
         has_hooks = running.is_trial = tries.ranks.any(len(running.hooks))
         tries.run(self.scale)
@@ -146,7 +146,7 @@ class OwnScaler:
         if tries.norm:
             self.scale = tries.scale
             if tries.scale < highest: self.too_low = min(_TOO_LOW, tries.norm*tries.scale/8)  # Or the next pass would try a higher scale in vain.
-        has_functions = any(is_users_function(type(node)) for t in outputs for node in graph_nodes(t))
+        has_functions = any(is_users_function(type(node)) for node in nodes)
         if tries.ranks.any(has_functions): tries.lower_until_linear()
         if not has_hooks: return True
         running.is_trial = False

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from ..utils.display import one_line
-from ..utils.tensors import count_items, map_tensors, tensors_in
+from ..utils.tensors import count_items, map_tensors, pick_items, tensors_in
 from ..utils.undo import Undo
 
 # %% ../../nbs/api/tools/14_graph.ipynb #e8e58cd5
@@ -53,7 +53,7 @@ class Flat(nn.Module):
 def resized(batch:list[Tensor], size:int) -> list[Tensor]:
     "A batch of `size` items, taken from `batch` over and over"
     items = count_items(batch)
-    return [t[torch.arange(size) % items] if t.ndim and len(t) == items else t for t in batch]
+    return pick_items(batch, items, [i % items for i in range(size)])
 
 def _free_axes(batches:list[list[Tensor]]) -> list[dict]:
     def axes(i:int) -> dict:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['LOSS', 'LAYOUT', 'TF32', 'SCALE', 'KERNELS', 'SWITCHES', 'unwrap', 'named_modules', 'is_stock', 'is_compiled',
-           'is_opaque', 'is_inside', 'is_layer', 'with_children', 'attention_around', 'require_weights', 'covers',
-           'label', 'patterns', 'resolve', 'renamed', 'outline', 'final_activations']
+           'is_opaque', 'is_inside', 'is_layer', 'with_children', 'modules_in', 'attention_around', 'require_weights',
+           'covers', 'label', 'patterns', 'resolve', 'renamed', 'outline', 'final_activations']
 
 # %% ../../nbs/api/utils/06_modules.ipynb #516f146f
 import zlib
@@ -59,6 +59,10 @@ def with_children(module:nn.Module) -> list[nn.Module]:
     "`module` and all inside it that Python calls. To change how it runs, change them all: a parent may loop over a container and never call it."
     if isinstance(module, ScriptModule): return [module]
     return [module, *(m for child in module.children() for m in with_children(child))]
+
+def modules_in(model:nn.Module, names:Collection[str]) -> list[nn.Module]:
+    "The modules `names` of `model` with their children, each once"
+    return [*dict.fromkeys(m for name, outer in named_modules(model).items() if name in names for m in with_children(outer))]
 
 def attention_around(model:nn.Module, names:Collection[str]) -> list[str]:
     "Each `MultiheadAttention` whose `out_proj` is among `names`. It uses that layer's weights, and never calls it."
